@@ -11,7 +11,7 @@ scales follow as [rows][batch][q heads | k heads | v heads]. Both parts are padd
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,6 +97,7 @@ class Layout:
         self.offsets = tuple(offsets)
         self.pieces = tuple(pieces)
         self.extents = tuple(_extent([p for p in pieces if p.tensor == i]) for i in range(3))
+        self.launches: dict[tuple[bool, bool], Any] = {}  # the Triton launchers' cache
 
     def _place(self, block: Block, offset: int) -> tuple[int, list[Piece]]:
         """The size and the pieces of a block that starts at `offset`."""

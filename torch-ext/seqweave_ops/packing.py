@@ -3,13 +3,33 @@
 Each of `pack` and `unpack` is the other's backward. Neither records anything for autograd.
 """
 
+import functools
+import math
+from types import ModuleType
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
-from .layout import FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Layout, Piece
+from .backend import use_triton
+from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
 
 Tensors = tuple[Tensor | None, Tensor | None, Tensor | None]
 Flags = tuple[bool, bool, bool]
+
+BLOCKS_PER_LAUNCH = 8
+# Four warps then have 64 bytes of bf16 a thread in flight, which also pays for their index sums.
+TILE_ELEMENTS = 4096
+MAX_TILE_VECTORS = 128
+MAX_TILE_COLUMNS = 1024
+# Triton compiles a kernel anew when an integer becomes 1, a multiple of 16 or wider than 32 bits,
+# and in a tuple that cannot be switched off. A word with bits 0 and 62 set is always of one kind,
+# and carries 61 bits between them.
+TAG = 1 << 62 | 1
+STRIDE_BITS = 61
+TILE_BITS, OFFSET_BITS = 25, 36  # a block's first word: its first tile and its buffer offset
+ROW_BITS = 30  # its second: first row and rows
+HEAD_BITS = 15  # its third: first head and heads, of q and of k and v
 
 
 def pack(layout: Layout, tensors: Tensors, *, device: torch.device | None = None) -> Tensor:
@@ -24,7 +44,7 @@ def pack(layout: Layout, tensors: Tensors, *, device: torch.device | None = None
     buffer = torch.empty(layout.numel, dtype=layout.dtype, device=device)
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        pack_torch(layout, buffer, tensors)
+        (pack_triton if use_triton(buffer.device) else pack_torch)(layout, buffer, tensors)
     return buffer
 
 
@@ -45,7 +65,11 @@ def unpack(
         raise ValueError("the buffer must be contiguous")
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        unpack_torch(layout, buffer, tensors, add)
+        (unpack_triton if use_triton(buffer.device) else unpack_torch)(layout, buffer, tensors, add)
+
+
+def pack_triton(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
+    _launch(_kernels().pack_kernel, _launches(layout, False, False), layout, buffer, tensors)
 
 
 @torch.no_grad()
@@ -59,6 +83,11 @@ def pack_torch(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
             piece.scales.of(buffer.view(torch.float32)).copy_(scales)
             values = (values * scales.reciprocal_()).mul_(SCALED_PEAK[layout.dtype])
         piece.data.of(buffer).copy_(values)
+
+
+def unpack_triton(layout: Layout, buffer: Tensor, tensors: Tensors, add: Flags) -> None:
+    launches = _launches(layout, add[0], add[1] or add[2])
+    _launch(_kernels().unpack_kernel, launches, layout, buffer, tensors, add)
 
 
 @torch.no_grad()
@@ -107,3 +136,147 @@ def _check_tensors(layout: Layout, tensors: Tensors, device: torch.device) -> No
             raise ValueError(f"{name} must be one of {FLOAT_DTYPES}, not {tensor.dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {device}")
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    """Imported at first use: Triton is slow to import, and the twins must run without it."""
+    from . import packing_kernels
+
+    return packing_kernels
+
+
+class _Launches(NamedTuple):
+    """The kernel arguments that depend on the layout alone."""
+
+    constants: tuple[Any, ...]
+    groups: list[tuple[int, tuple[int, ...]]]  # each launch's tile count and block words
+
+
+def _launch(
+    kernel: Any, launches: _Launches, layout: Layout, buffer: Tensor, tensors: Tensors, *more: Any
+) -> None:
+    moved: list[Tensor | None] = []
+    strides: tuple[int, ...] = ()
+    units = []
+    for tensor, extent, width in zip(tensors, layout.extents, layout.widths, strict=True):
+        tensor = tensor if extent else None
+        unit, words = _stride_words((0, 0, 0, 0) if tensor is None else tensor.stride(), width)
+        moved.append(tensor)
+        strides += words
+        units.append(unit)
+    scales = buffer.view(torch.float32) if layout.scaled else None
+    if layout.dtype == torch.float8_e4m3fn:
+        buffer = buffer.view(torch.uint8)
+    with torch.cuda.device_of(buffer):
+        for tiles, blocks in launches.groups:
+            kernel[(tiles,)](
+                *(buffer, scales, tuple(moved), strides, blocks, layout.batch, tuple(units)),
+                *launches.constants,
+                *more,
+                enable_fp_fusion=False,  # a fused multiply-add would round unlike the twins
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def _stride_words(strides: tuple[int, ...], width: int) -> tuple[int, tuple[int, ...]]:
+    """The elements that every head vector is aligned to (0 if not dense), and strides in those."""
+    unit = math.gcd(8, width, *strides[:3]) if strides[3] == 1 else 0
+    return unit, tuple(_word(("stride", s // (unit or 1), STRIDE_BITS)) for s in strides)
+
+
+def _launches(layout: Layout, add_q: bool, add_kv: bool) -> _Launches:
+    """Worked out at a layout's first launch, so that the twins never pay for it."""
+    launches = layout.launches.get((add_q, add_kv))
+    if launches is not None:
+        return launches
+    widths = tuple(
+        w if moves else 0 for w, moves in zip(layout.widths, layout.extents, strict=True)
+    )
+    columns = tuple(min(1 << (width - 1).bit_length(), MAX_TILE_COLUMNS) for width in widths)
+    vectors = tuple(min(TILE_ELEMENTS // count, MAX_TILE_VECTORS) for count in columns)
+    unit = ALIGNMENT // layout.dtype.itemsize
+    if not layout.scaled:
+        unit = math.gcd(unit, *widths)
+
+    groups = []
+    for wave in _waves(layout, add_q, add_kv):
+        for start in range(0, len(wave), BLOCKS_PER_LAUNCH):
+            members = wave[start : start + BLOCKS_PER_LAUNCH]
+            tiles, words = 0, []
+            for block, offset in members:
+                words += _block_words(block, tiles, offset // unit)
+                for i, heads in enumerate((block.q_heads, block.kv_heads, block.kv_heads)):
+                    count = len(block.rows) * layout.batch * len(heads) if widths[i] else 0
+                    _check_fits("count of a block's head vectors", count, ROW_BITS)
+                    tiles += -(-count // vectors[i])
+            # Spare slots start past the last tile, so no program reaches them.
+            spare = [_word(("tile count", tiles, TILE_BITS)), TAG, TAG]
+            groups.append((tiles, tuple(words + spare * (BLOCKS_PER_LAUNCH - len(members)))))
+    peak = SCALED_PEAK[layout.dtype] if layout.scaled else None
+    launches = _Launches((widths, vectors, columns, unit, peak), groups)
+    layout.launches[add_q, add_kv] = launches
+    return launches
+
+
+def _waves(layout: Layout, add_q: bool, add_kv: bool) -> list[list[tuple[Block, int]]]:
+    """Non-empty blocks and their offsets, in groups within which no two add to one element.
+
+    A block runs after every earlier one that it overlaps, so sums keep the twin's order.
+    """
+    add_q = add_q and layout.widths[0] > 0
+    add_kv = add_kv and max(layout.widths[1:]) > 0
+
+    def clash(a: Block, b: Block) -> bool:
+        return _meet(a.rows, b.rows) and (
+            (add_q and _meet(a.q_heads, b.q_heads)) or (add_kv and _meet(a.kv_heads, b.kv_heads))
+        )
+
+    waves: list[list[tuple[Block, int]]] = [[]]
+    for block, offset, size in zip(layout.blocks, layout.offsets, layout.sizes, strict=True):
+        if size == 0:
+            continue
+        wave = len(waves) if add_q or add_kv else 0
+        while wave and not any(clash(block, other) for other, _ in waves[wave - 1]):
+            wave -= 1
+        if wave == len(waves):
+            waves.append([])
+        waves[wave].append((block, offset))
+    return waves
+
+
+def _meet(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def _block_words(block: Block, first_tile: int, offset: int) -> list[int]:
+    def fields(name: str, span: range, bits: int) -> list[tuple[str, int, int]]:
+        return [
+            (f"first {name}", span.start if span else 0, bits),
+            (f"{name} count", len(span), bits),
+        ]
+
+    return [
+        _word(("tile count", first_tile, TILE_BITS), ("buffer offset", offset, OFFSET_BITS)),
+        _word(*fields("row", block.rows, ROW_BITS)),
+        _word(
+            *fields("head", block.q_heads, HEAD_BITS), *fields("head", block.kv_heads, HEAD_BITS)
+        ),
+    ]
+
+
+def _word(*fields: tuple[str, int, int]) -> int:
+    """A tagged word of (name, value, bits) fields, the first lowest."""
+    word, shift = TAG, 1
+    for name, value, bits in fields:
+        _check_fits(name, value, bits)
+        word |= value << shift
+        shift += bits
+    return word
+
+
+def _check_fits(name: str, value: int, bits: int) -> None:
+    if value >> bits:
+        raise ValueError(
+            f"too large for the pack kernels: the {name} is {value}, not below 2^{bits}"
+        )

@@ -1,0 +1,175 @@
+"""pack and unpack, through the torch twins, Triton's interpreter and the compiled kernels."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+import packing_checks as checks
+from packing_checks import FP8
+from seqweave_ops.backend import use_triton
+from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, views
+from seqweave_ops.packing import pack, unpack
+
+ONE_BLOCK = [Block(range(1, 3), range(2), range(1))]
+
+
+def start_interpreter():
+    os.environ.update(TRITON_INTERPRET="1", SEQWEAVE_BACKEND="auto")
+    assert "triton" not in sys.modules
+    assert use_triton(torch.device("cpu"))
+
+
+@pytest.fixture(
+    scope="module", params=["twins", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def run(request):
+    """Runs a check on one implementation."""
+    if request.param == "interpreter":
+        pytest.importorskip("triton")
+        # Triton reads TRITON_INTERPRET as it is imported, so it gets a process of its own.
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), start_interpreter
+        ) as pool:
+            yield lambda check, *args: pool.submit(check, "cpu", *args).result(timeout=120)
+    else:
+        device = "cuda" if request.param == "cuda" else "cpu"
+        assert use_triton(torch.device(device)) == (device == "cuda")
+        yield lambda check, *args: check(device, *args)
+
+
+CASES = [
+    *((checks.random_layout_matches_indexing, seed) for seed in range(20)),
+    *((checks.random_scaled_layout_matches_twins, seed) for seed in range(20, 30)),
+    *((checks.copies_keep_every_bit, dtype) for dtype in FLOAT_DTYPES),
+    *((checks.casts_round_as_torch_does, wire) for wire in (torch.float16, torch.bfloat16)),
+    (checks.fp8_rounds_as_torch_does,),
+    *((checks.scaling_keeps_each_vector_apart, wire) for wire in (FP8, torch.float16)),
+    *((checks.scaling_returns_the_largest_value, dtype) for dtype in FLOAT_DTYPES[:2]),
+    *((checks.heads_may_be_wider_than_a_tile, scaled) for scaled in (False, True)),
+    *((checks.offsets_pass_32_bits, dim) for dim in range(4)),
+    (checks.overlaps_add_in_block_order,),
+    *((checks.a_buffer_may_be_a_slice, wire) for wire in (FP8, torch.bfloat16)),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda c: "-".join([c[0].__name__, *map(str, c[1:])]))
+def test_packing(run, case):
+    run(*case)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_a_layout_first_seen_during_capture():
+    tensors = torch.randn(2, 33, 3, 4, 64, device="cuda").unbind(2)
+    results = tuple(torch.zeros_like(tensor) for tensor in tensors)
+
+    def round_trip(*rows):
+        layout = Layout([Block(r, range(4), range(4)) for r in rows], 2, (64,) * 3, torch.float32)
+        unpack(layout, pack(layout, tensors), results)
+
+    round_trip(range(1))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        round_trip(range(16), range(16, 33))
+    for tensor in tensors:
+        tensor.normal_()
+    graph.replay()
+    assert all(map(torch.equal, results, tensors))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_launch_on_the_tensors_device():
+    with torch.cuda.device(0):
+        checks.random_layout_matches_indexing("cuda:1", 0)
+        assert torch.cuda.current_device() == 0
+
+
+def test_blocks_of_consecutive_rows_join_into_views():
+    widths = 4, 4, 6
+    tensors = tuple(torch.randn(2, 7, h, w) for h, w in zip((6, 2, 2), widths, strict=True))
+    blocks = [Block(rows, range(3, 6), range(1, 2)) for rows in (range(3), range(0), range(3, 7))]
+    buffer = pack(Layout(blocks, 2, widths, torch.float32), tensors)
+    buffer = torch.cat([torch.zeros(5), buffer])[5:]
+    for view, tensor, head in zip(
+        views(buffer, 7, 2, 3, 1, widths), tensors, (3, 1, 1), strict=True
+    ):
+        assert torch.equal(view, tensor[:, :, head:])
+        assert view.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
+
+
+def test_views_of_absent_and_empty_tensors():
+    assert views(torch.empty(8), 2, 1, 1, 0, (4, 4, 4))[1:] == (None, None)
+    q, k, v = views(torch.empty(0), 0, 2, 3, 1, (0, 4, 5))
+    assert (q, k.shape, v.shape) == (None, (2, 0, 1, 4), (2, 0, 1, 5))
+    with pytest.raises(ValueError, match="need 8 elements"):
+        views(torch.empty(9)[:7], 2, 1, 1, 0, (4, 4, 4))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(FP8, 32 + 32), (torch.float16, (48 + 32) // 2)])
+def test_scaled_blocks_are_padded_to_16_bytes(dtype, size):
+    """18 values and 6 scales, wherever the block lies."""
+    blocks = [
+        *ONE_BLOCK,
+        Block(range(0), range(2), range(1)),
+        Block(range(2), range(5, 7), range(1)),
+    ]
+    assert Layout(blocks, 1, (3, 3, 0), dtype, scaled=True).sizes == (size, 0, size)
+
+
+def test_nothing_is_recorded_for_autograd():
+    layout = Layout(ONE_BLOCK, 1, (4, 0, 0), torch.float32)
+    assert not pack(layout, (torch.ones(1, 3, 2, 4, requires_grad=True), None, None)).requires_grad
+
+
+def test_an_empty_message_still_needs_a_device():
+    layout = Layout([], 1, (4, 4, 4), torch.float32)
+    assert pack(layout, (torch.empty(1, 0, 2, 4, device="meta"), None, None)).is_meta
+    assert pack(layout, (None, None, None), device=torch.device("meta")).is_meta
+    with pytest.raises(ValueError, match="device="):
+        pack(layout, (None, None, None))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "batch", "dtype", "scaled", "message"),
+    [
+        (ONE_BLOCK, 1, FP8, False, "scaled=False"),
+        (ONE_BLOCK, 1, torch.bfloat16, True, "scaled=True"),
+        (ONE_BLOCK, -1, torch.float32, False, "negative"),
+        ([Block(range(0, 4, 2), range(1), range(1))], 1, torch.float32, False, "step 1"),
+        ([Block(range(1), range(-1, 1), range(1))], 1, torch.float32, False, "negative"),
+    ],
+)
+def test_bad_layouts_are_refused(blocks, batch, dtype, scaled, message):
+    with pytest.raises(ValueError, match=message):
+        Layout(blocks, batch, (4, 4, 4), dtype, scaled)
+
+
+@pytest.mark.parametrize(
+    "q",
+    [
+        None,
+        *(
+            torch.empty(s)
+            for s in [(2, 3, 2, 4), (1, 2, 2, 4), (1, 3, 1, 4), (1, 3, 2, 5), (3, 2, 4)]
+        ),
+        torch.empty(1, 3, 2, 4, dtype=torch.int32),
+        torch.empty(1, 3, 2, 4, device="meta"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(q):
+    layout = Layout(ONE_BLOCK, 1, (4, 0, 0), torch.float32)
+    with pytest.raises(ValueError, match=r"^q "):
+        pack(layout, (q, None, None), device=torch.device("cpu"))
+    with pytest.raises(ValueError, match=r"^q "):
+        unpack(layout, torch.empty(16), (q, None, None))
+
+
+@pytest.mark.parametrize("buffer", [torch.empty(15), torch.empty(16).half(), torch.empty(32)[::2]])
+def test_buffers_that_do_not_fit_are_refused(buffer):
+    layout = Layout(ONE_BLOCK, 1, (4, 0, 0), torch.float32)
+    with pytest.raises(ValueError, match="the buffer must be"):
+        unpack(layout, buffer, (torch.empty(1, 3, 2, 4), None, None))
