@@ -1,0 +1,1 @@
+"""seqweave's primitives, with no autograd: collectives behind handles, and pack kernels."""

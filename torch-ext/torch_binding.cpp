@@ -1,0 +1,26 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "collectives.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+PYBIND11_MODULE(_native, module) {
+  using seqweave::Handle;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  // Dropping a handle can wait, too.
+  py::class_<Handle>(module, "Handle", py::module_local(), py::release_gil_before_calling_cpp_dtor())
+      .def("wait", &Handle::wait, without_gil)
+      .def("is_completed", &Handle::is_completed, without_gil);
+
+  module.def("all_to_all", &seqweave::all_to_all, "group"_a, "recv"_a, "send"_a, "recv_counts"_a,
+             "send_counts"_a, without_gil);
+  module.def("all_gather", &seqweave::all_gather, "group"_a, "recv"_a, "send"_a, without_gil);
+  module.def("reduce_scatter", &seqweave::reduce_scatter, "group"_a, "recv"_a, "send"_a,
+             "direct"_a = false, without_gil);
+  module.def("all_reduce", &seqweave::all_reduce, "group"_a, "buffer"_a, "op"_a, without_gil);
+}
