@@ -1,0 +1,1 @@
+"""Benchmarks of seqweave, and the modules that they share."""

@@ -1,0 +1,70 @@
+"""A slow link for machines without GPUs: the rate-limited loopback of a private network."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import torch.distributed as dist
+
+# Holds the id of the namespace that we made, so an inherited value never matches the host's.
+_NAMESPACE = "SEQWEAVE_BENCHMARK_NAMESPACE"
+_UNSHARE = ["unshare", "--map-root-user", "--net"]
+_FASTEST_RATE = 1e10  # bit/s; tbf's queue length overflows not far above
+# A burst of 64kb or less would drop every full loopback packet.
+_TBF = "tc qdisc replace dev lo root tbf rate {:.0f}bit burst 96kb latency 2s"
+
+
+def is_private() -> bool:
+    """Whether this process is in the namespace made by `rerun_in_private_network`."""
+    return _NAMESPACE in os.environ and os.environ[_NAMESPACE] == os.readlink("/proc/self/ns/net")
+
+
+def obstacle() -> str | None:
+    """Why this machine cannot give us a private, shaped network; None if it can."""
+    for tool, package in ("unshare", "util-linux"), ("ip", "iproute2"), ("tc", "iproute2"):
+        if not shutil.which(tool):
+            return f"{tool} is not on PATH (it comes with {package})"
+    trial = subprocess.run([*_UNSHARE, *_TBF.format(1e9).split()], capture_output=True, text=True)
+    return f"unshare and tc failed: {trial.stderr.strip()}" if trial.returncode else None
+
+
+def rerun_in_private_network() -> NoReturn:
+    """Replace this process by the same command, in a network namespace of its own."""
+    enter = f'ip link set lo up && export {_NAMESPACE}="$(readlink /proc/self/ns/net)" && exec "$@"'
+    os.execvp("unshare", [*_UNSHARE, "sh", "-c", enter, "sh", sys.executable, *sys.orig_argv[1:]])
+
+
+def bytes_moved() -> int:
+    """Bytes that all ranks have sent so far, with TCP's own. Means nothing unless private."""
+    rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
+    return next(int(counts.split()[0]) for name, _, counts in rows if name.strip() == "lo")
+
+
+def set_rate(rate: float | None, group: dist.ProcessGroup) -> None:
+    """Limit the link that all ranks share to `rate` bit/s, or lift the limit. Collective."""
+    if not is_private():
+        raise RuntimeError("only the benchmark's private network is ever shaped")
+    dist.barrier(group)
+    if group.rank() == 0:
+        # Deleting a queue that is not there is an error, so there always is one first.
+        subprocess.run(_TBF.format(rate or _FASTEST_RATE).split(), check=True)
+        if rate is None:
+            subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
+    dist.barrier(group)
+
+
+def calibrate(
+    nbytes: int, seconds: float, time_exchange: Callable[[], float], group: dist.ProcessGroup
+) -> float:
+    """Set and return the rate at which an exchange of `nbytes` takes `seconds`. Collective."""
+    rate = min(8 * nbytes / seconds, _FASTEST_RATE)
+    set_rate(rate, group)
+    # Headers and the burst bend the result a little. More than that is latency, not rate.
+    correction = min(max(time_exchange() / seconds, 0.8), 1.25)
+    rate = min(rate * correction, _FASTEST_RATE)
+    set_rate(rate, group)
+    return rate

@@ -1,0 +1,136 @@
+"""What each rank does: shape the link, check the contenders, and time them beside the limit."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import link, nsys, peers
+from benchmarks.cases import OURS, Case, Result
+from benchmarks.memory import peak_bytes
+from benchmarks.timing import Step, Timing, fresh_group, interleave, largest, time_once
+from benchmarks.workload import Workload, exchange_step
+
+_PEER_TIMEOUT = timedelta(minutes=2)  # Frees the other ranks when a peer fails on just one.
+
+
+def shape_link(
+    work: Workload, compute: Step, part: float, group: dist.ProcessGroup
+) -> float | None:
+    """Give the link the case's wire share, counted on bytes that are not narrowed."""
+    share, device = work.case.wire_share, work.device
+    if share is None:
+        return None
+    seconds = interleave({"compute": compute}, group, device, 3)["compute"].median * part
+    nbytes = work.case.ideal_bytes(group.size(), narrowed=False)
+    exchange = exchange_step(nbytes, group, device)
+    exchange()  # TCP's window is still closed in the first one.
+    wanted = seconds * share / (1 - share)
+    return link.calibrate(nbytes, wanted, lambda: time_once(exchange, group, device), group)
+
+
+def mismatch(got: Any, expected: Any, case: Case) -> str | None:
+    """How far tensors are from ours, if that is more than the narrowest dtype explains."""
+    epsilon = max(torch.finfo(getattr(torch, t)).eps for t in (case.dtype, case.wire_dtype) if t)
+    for a, b in zip(got, expected, strict=True):
+        if a.shape != b.shape:
+            return f"gives shape {tuple(a.shape)}, not {tuple(b.shape)}"
+        error = float((a - b).norm(dtype=torch.float64) / (b.norm(dtype=torch.float64) + 1e-30))
+        if not error <= min(max(4 * epsilon, 1e-4), 0.25):
+            return f"differs from {OURS} by {error:.1e}"
+    return None
+
+
+def _any_rank(problem: str | None, group: dist.ProcessGroup) -> str | None:
+    problems: list[str | None] = [None] * group.size()
+    dist.all_gather_object(problems, problem, group)
+    return next(filter(None, problems), None)
+
+
+def _checked_steps(
+    work: Workload, group: dist.ProcessGroup, groups: ExitStack
+) -> tuple[dict[str, Step], dict[str, str]]:
+    """Contenders that match ours, warmed up by the check; and why the others are absent."""
+    case = work.case
+    own = work.own_contenders(groups.enter_context(fresh_group()))
+    steps = {name: work.step(attend) for name, attend in own.items()}
+    expected = steps[OURS]()
+    for name in list(steps)[1:]:
+        if problem := _any_rank(mismatch(steps[name](), expected, case), group):
+            raise RuntimeError(f"{case}, {work.direction}: {name} {problem}")
+    absent = {}
+    for name, peer in peers.PEERS.items() if case.peers and not case.option else ():
+        problem = _any_rank(peers.refusal(name, case.tokens, case.kv_heads, group.size()), group)
+        if not problem:
+            peer_group = groups.enter_context(fresh_group(_PEER_TIMEOUT))
+            try:
+                steps[name] = work.step(peer.build(peer_group, case.causal))
+                problem = mismatch(steps[name](), expected, case)
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}".splitlines()[0]
+            problem = _any_rank(problem, group)
+        if problem:
+            absent[name] = problem
+            steps.pop(name, None)
+    return steps, absent
+
+
+def _measure(
+    work: Workload,
+    group: dist.ProcessGroup,
+    repeats: int,
+    min_seconds: float,
+    say: Callable[[str], None],
+) -> Result:
+    case, device = work.case, work.device
+    nbytes = case.ideal_bytes(group.size())
+    compute, part = work.compute_step()
+    limits = {
+        "compute": compute,
+        "wire": exchange_step(nbytes, group, device),
+        "latency": exchange_step(0, group, device),
+    }
+    for step in limits.values():
+        step()
+    rate = shape_link(work, compute, part, group)
+    with ExitStack() as groups:
+        say("checking")
+        steps, absent = _checked_steps(work, group, groups)
+        say("timing")
+        with nsys.captured():
+            timings = interleave(steps | limits, group, device, repeats, min_seconds)
+        peaks = {
+            name: largest(peak_bytes(step, device), group, device)
+            for name, step in steps.items()
+            if case.memory
+        }
+    if rate:
+        link.set_rate(None, group)
+    share = Timing([seconds * part for seconds in timings.pop("compute").samples])
+    wire, latency = timings.pop("wire"), timings.pop("latency")
+    return Result(case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks)
+
+
+def measure_cases(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    cases: Sequence[Case],
+    repeats: int,
+    min_seconds: float,
+) -> list[Result]:
+    def say(text: str, end: str = " ... ") -> None:
+        if group.rank() == 0:
+            print(text, end=end, file=sys.stderr, flush=True)
+
+    results = []
+    passes = [(case, direction) for case in cases for direction in case.passes]
+    for number, (case, direction) in enumerate(passes, 1):
+        say(f"[{number}/{len(passes)}] {case}: {direction}")
+        work = Workload(case, direction, group.rank(), group.size(), device)
+        results.append(_measure(work, group, repeats, min_seconds, say))
+        say(f"{results[-1].over_limit():.2f}x the limit", end="\n")
+    return results

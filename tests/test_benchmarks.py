@@ -1,0 +1,162 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import link, measure, peers, suites, timeline, timing
+from benchmarks.cases import OURS, Case, Result
+from benchmarks.memory import peak_bytes
+from benchmarks.serial import even_slices, sdpa, serial_attention
+
+CPU = torch.device("cpu")
+TINY = Case(tokens=64, heads=4, kv_heads=4, head_dim=8, peers=False)
+
+
+def benchmark(*args, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks.attention", *map(str, args)],
+        cwd=Path(__file__).parent.parent,
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def test_a_shaped_case_end_to_end(tmp_path):
+    if obstacle := link.obstacle():
+        pytest.skip(obstacle)
+    shape = "--tokens", 512, "--heads", 4, "--kv-heads", 2, "--causal"
+    done = benchmark(*shape, "--chunks", 2, "--repeats", 3, "--no-peers", "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((tmp_path / "attention-custom.json").read_text())
+    assert "--kv-heads 2" in saved["command"]
+    assert [result["direction"] for result in saved["results"]] == ["forward", "backward"]
+    for result in saved["results"]:
+        assert result["rate"] > 0
+        assert list(result["contenders"]) == [OURS, "chunks=2", "serial"]
+        assert 1 <= result["contenders"]["serial"]["wire_bytes"] / result["ideal_bytes"] < 1.1
+    assert (tmp_path / "attention-custom.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("args", "tool"), [([], "unshare"), (["--nsys"], "nsys")])
+def test_a_missing_tool_is_named(args, tool, tmp_path):
+    done = benchmark(*args, PATH=str(tmp_path))
+    assert done.returncode == 1
+    assert f"{tool} is not on PATH" in done.stderr
+
+
+def test_only_the_private_network_is_shaped(monkeypatch):
+    monkeypatch.setenv("SEQWEAVE_BENCHMARK_NAMESPACE", "net:[1]")
+    monkeypatch.setattr(link, "subprocess", None)
+    with pytest.raises(RuntimeError, match="private network"):
+        link.set_rate(1e6, None)
+
+
+def _serial_against_one_process(group):
+    sizes = [part.stop - part.start for part in even_slices(11, group.size())]
+
+    def shard(x):
+        return x.split(sizes, 1)[group.rank()]
+
+    for heads, kv_heads in (6, 6), (5, 5), (9, 3), (8, 2), (4, 1), (1, 1):
+        torch.manual_seed(heads)
+        counts = heads, kv_heads, kv_heads, heads
+        *whole, grad = (torch.randn(2, 11, n, 4, dtype=torch.float64) for n in counts)
+        local = [shard(x).clone().requires_grad_() for x in whole]
+        expected = sdpa(*(x.requires_grad_() for x in whole), causal=True)
+        got = serial_attention(*local, group, sizes, causal=True)
+        torch.testing.assert_close(
+            [got, *torch.autograd.grad(got, local, shard(grad))],
+            [shard(x) for x in (expected, *torch.autograd.grad(expected, whole, grad))],
+        )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_serial_exchange_equals_one_process(ranks, size):
+    ranks(size).run(_serial_against_one_process)
+
+
+def test_ideal_bytes_send_a_key_head_once_to_each_rank_that_needs_it():
+    half_a_head = 32 * 8 * 4
+    for heads, kv_heads, copies in (16, 4, 4), (9, 3, 4), (4, 1, 2):
+        case = replace(TINY, heads=heads, kv_heads=kv_heads)
+        assert case.ideal_bytes(2) == 2 * (heads + copies) * half_a_head
+    assert replace(TINY, wire_dtype="bfloat16").ideal_bytes(2) == TINY.ideal_bytes(2) // 2
+
+
+def _order_and_samples(group):
+    order = []
+    steps = {name: lambda name=name: order.append(name) for name in "abc"}
+    timings = timing.interleave(steps, group, CPU, repeats=3)
+    return "".join(order), timings
+
+
+def test_rounds_rotate_and_ranks_agree_on_times(ranks):
+    first, second = ranks(2).run(_order_and_samples)
+    assert first[0] == "abcbcacab"
+    assert first == second
+
+
+def _measure_with_faulty_peers(group):
+    def broken(group, causal):
+        raise ImportError("no such module")
+
+    faulty = {
+        "broken": peers.Peer("", broken),
+        "wrong on one rank": peers.Peer(
+            "", lambda g, c: lambda *x: serial_attention(*x, g, [32, 32], c) * (1 + g.rank())
+        ),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(peers, "PEERS", faulty)
+        patch.setattr(peers, "versions", lambda: faulty)
+        cases = [replace(TINY, peers=True), replace(TINY, peers=True, tokens=63)]
+        return measure.measure_cases(group, CPU, cases, 1, 0.0)
+
+
+def test_peers_that_cannot_run_are_reported_and_not_timed(ranks):
+    results = ranks(2).run(_measure_with_faulty_peers)[0]
+    assert all(list(result.contenders) == [OURS, "serial"] for result in results)
+    for even in results[:2]:
+        assert even.absent["broken"] == "ImportError: no such module"
+        assert even.absent["wrong on one rank"].startswith("differs")
+    assert set(results[2].absent.values()) == {"needs equal shards"}
+
+
+def test_timeline_finds_the_link_and_the_compute(ranks, tmp_path):
+    traces = ranks(2).run(timeline.record, CPU, TINY, 1)[0]
+    for contenders in traces.values():
+        assert len(contenders["serial"][1]["exchange"]) == 4
+        assert len(contenders["serial"][1]["attention"]) == 1
+        assert all(contenders[OURS][1].values())
+    timeline.draw(tmp_path / "timeline.png", "", traces)
+    assert (tmp_path / "timeline.png").stat().st_size
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def step():
+        for _ in range(3):
+            torch.cat([torch.empty(1000, dtype=torch.uint8)] * 2)
+
+    assert peak_bytes(step, CPU) == 3000
+
+
+def test_sweep_is_seeded_and_reports_its_worst_case():
+    cases = suites.sample_cases(seed=1, count=2, max_gflop=1)
+    assert cases == suites.sample_cases(1, 2, 1) != suites.sample_cases(2, 2, 1)
+
+    def result(case, **seconds):
+        times = {name: timing.Timing([s]) for name, s in {**seconds, "chunks=2": 1.0}.items()}
+        limit, latency = timing.Timing([1.0]), timing.Timing([0.2])
+        return Result(case, "forward", 1, None, limit, limit, latency, times, {})
+
+    results = [result(cases[0], seqweave=1.0), result(cases[1], seqweave=1.2, yunchang=1.0)]
+    fixed, peer = suites.suites(2, cases)["sweep"].targets(results)
+    assert (fixed.value, fixed.met, peer.value, peer.met) == (1.2, False, 1.0, True)
+    assert str(cases[1]) in fixed.name

@@ -1,0 +1,37 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run_example(name):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def errors(output):
+    return [float(error) for error in re.findall(r"relative error.*? (\d\.\de[-+]\d+)", output)]
+
+
+def test_demo_matches_one_process():
+    output = run_example("demo.py")
+    assert "[1024, 1023]" in output
+    assert "ms on 2 ranks" in output
+    assert len(errors(output)) == 3
+    assert max(errors(output)) < 1e-4
+
+
+def test_pretrained_smollm2_matches_one_process(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.delenv("SEQWEAVE_BACKEND", raising=False)
+    output = run_example("smollm2.py")
+    assert output.count("native backend") == 2
+    assert len(errors(output)) == 2
+    assert max(errors(output)) < 1e-4
