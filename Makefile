@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+.PHONY: demo setup test test-install lint bench gpu-check
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install "$(TORCH)" -e ".[dev]"
+	touch $@
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+test-install: $(READY)
+	$(BIN)/python -m pytest -m install
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.attention $(ARGS)
+
+# Offline: runs the checkout on the Python at hand, and installs nothing.
+gpu-check:
+	@$(IN_PLACE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"gpu-check needs a CUDA device, and torch {torch.__version__} finds none")'
+	$(IN_PLACE) -m seqweave build
+	$(IN_PLACE) -m pytest -m gpu
+	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu
+	$(IN_PLACE) -m benchmarks.kernels
