@@ -12,7 +12,7 @@ import packing_checks as checks
 from packing_checks import FP8
 from seqweave_ops.backend import use_triton
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, views
-from seqweave_ops.packing import pack, unpack
+from seqweave_ops.packing import _waves, pack, unpack
 
 ONE_BLOCK = [Block(range(1, 3), range(2), range(1))]
 
@@ -59,6 +59,26 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda c: "-".join([c[0].__name__, *map(str, c[1:])]))
 def test_packing(run, case):
     run(*case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [20, 22])
+def test_fp8_without_the_hardware_cast(monkeypatch, seed):
+    monkeypatch.setattr("seqweave_ops.packing._casts_e4m3", lambda _: False)
+    checks.fp8_rounds_as_torch_does("cuda")
+    checks.random_scaled_layout_matches_twins("cuda", seed)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_wave_adds_to_an_element_twice(seed):
+    """The interpreter runs programs one at a time, so it would never show a race."""
+    layout, _, targets, add = checks.random_case(seed, None, False)
+    for wave in _waves(layout, add[0], add[1] or add[2]):
+        uses = [None if t is None else torch.zeros(t.shape[:3]) for t in targets]
+        for block, _ in wave:
+            for i, index in checks.selections(block, layout.widths):
+                uses[i][index] += 1
+        assert all(count.max() <= 1 for count in uses if count is not None)
 
 
 @pytest.mark.gpu

@@ -37,7 +37,10 @@ def by_heads(rows, count, heads=1, first=0):
     [(128, BF16, BF16, NO_ADD), (80, torch.float32, BF16, ADD_KV), (128, BF16, FP8, ADD_KV)],
     ids=["copy", "convert", "fp8"],
 )
-def test_aligned_input_moves_128_bits_at_a_time_without_spills(target, width, dtype, wire, add):
+def test_aligned_input_moves_128_bits_at_a_time_without_spills(
+    monkeypatch, target, width, dtype, wire, add
+):
+    monkeypatch.setattr("seqweave_ops.packing._casts_e4m3", lambda _: target in ("sm_90", "sm_100"))
     layout = Layout(by_heads(range(77), 4, 3), 2, (width,) * 3, wire, wire == FP8)
     (packing,), (unpacking,) = launches(layout, fused_qkv(2, 77, 12, width, dtype), add)
     for launch, scale_access in (packing, "st"), (unpacking, "ld"):

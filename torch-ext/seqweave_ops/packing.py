@@ -44,7 +44,8 @@ def pack(layout: Layout, tensors: Tensors, *, device: torch.device | None = None
     buffer = torch.empty(layout.numel, dtype=layout.dtype, device=device)
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        (pack_triton if use_triton(buffer.device) else pack_torch)(layout, buffer, tensors)
+        move = pack_triton if use_triton(buffer.device) else pack_torch
+        move(layout, buffer, tensors)
     return buffer
 
 
@@ -65,7 +66,8 @@ def unpack(
         raise ValueError("the buffer must be contiguous")
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        (unpack_triton if use_triton(buffer.device) else unpack_torch)(layout, buffer, tensors, add)
+        move = unpack_triton if use_triton(buffer.device) else unpack_torch
+        move(layout, buffer, tensors, add)
 
 
 def pack_triton(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
@@ -87,7 +89,7 @@ def pack_torch(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
 
 def unpack_triton(layout: Layout, buffer: Tensor, tensors: Tensors, add: Flags) -> None:
     launches = _launches(layout, add[0], add[1] or add[2])
-    _launch(_kernels().unpack_kernel, launches, layout, buffer, tensors, add)
+    _launch(_kernels().unpack_kernel, launches, layout, buffer, tensors, tuple(add))
 
 
 @torch.no_grad()
@@ -166,7 +168,7 @@ def _launch(
         strides += words
         units.append(unit)
     scales = buffer.view(torch.float32) if layout.scaled else None
-    if layout.dtype == torch.float8_e4m3fn:
+    if layout.dtype == torch.float8_e4m3fn and not _casts_e4m3(buffer.device):
         buffer = buffer.view(torch.uint8)
     with torch.cuda.device_of(buffer):
         for tiles, blocks in launches.groups:
@@ -176,6 +178,13 @@ def _launch(
                 *more,
                 enable_fp_fusion=False,  # a fused multiply-add would round unlike the twins
             )
+
+
+@functools.cache
+def _casts_e4m3(device: torch.device) -> bool:
+    """Whether one instruction does what otherwise takes the kernels a dozen on raw bytes."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @functools.lru_cache(maxsize=256)

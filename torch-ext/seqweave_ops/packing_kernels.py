@@ -7,6 +7,9 @@ within a block, so one launch serves several blocks with no idle program.
 Blocks and strides arrive as tagged scalars (see `packing.py`), never as a table in memory.
 """
 
+# Triton reads annotations as kernel types, so only constexpr parameters carry one.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
+
 import triton
 import triton.language as tl
 
@@ -237,7 +240,7 @@ def _sum(a, b):
 
 @triton.jit
 def _convert(x, DTYPE: tl.constexpr):
-    """`x.to(DTYPE)` as torch rounds it. uint8 stands for float8_e4m3fn, which sm_80 lacks."""
+    """`x.to(DTYPE)` as torch rounds it. uint8 stands for e4m3 on devices with no cast for it."""
     if x.dtype != DTYPE:
         x = _from_float32(_to_float32(x), DTYPE)
     return x
