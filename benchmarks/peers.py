@@ -73,7 +73,7 @@ def versions() -> dict[str, str]:
     """The installed peers, which this also makes importable."""
     if str(FOLDER) not in sys.path:
         sys.path.append(str(FOLDER))
-    found = {}
+    found: dict[str, str] = {}
     for name in PEERS:
         for package in importlib.metadata.distributions(name=name):
             found.setdefault(name, package.version)

@@ -15,6 +15,7 @@ from benchmarks.timing import Step, fresh_group, synchronize
 from benchmarks.workload import Workload
 
 Spans = dict[str, list[tuple[float, float]]]  # activity -> (start, length) in milliseconds
+Traces = dict[str, dict[str, tuple[float, Spans]]]  # pass -> contender -> (length, spans)
 _COLOURS = {"exchange": "#e8913a", "attention": "#3572b0", "pack and unpack": "#5aa469"}
 _TITLES = {"serial": "serial exchange", OURS: OURS}
 
@@ -54,11 +55,9 @@ def _trace(step: Step, group: dist.ProcessGroup, device: torch.device) -> tuple[
     return whole.elapsed_us() / 1e3, spans
 
 
-def record(
-    group: dist.ProcessGroup, device: torch.device, case: Case, repeats: int
-) -> dict[str, dict[str, tuple[float, Spans]]]:
+def record(group: dist.ProcessGroup, device: torch.device, case: Case, repeats: int) -> Traces:
     """For each pass, the median trace of the serial exchange and of ours."""
-    traces = {}
+    traces: Traces = {}
     for direction in case.passes:
         work = Workload(case, direction, group.rank(), group.size(), device)
         rate = shape_link(work, *work.compute_step(), group)
@@ -75,7 +74,7 @@ def record(
     return traces
 
 
-def draw(path: Path, title: str, traces: dict[str, dict[str, tuple[float, Spans]]]) -> None:
+def draw(path: Path, title: str, traces: Traces) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     panels = figure.subplots(len(_TITLES), len(traces), sharex="col", sharey=True, squeeze=False)
     for column, (direction, contenders) in zip(panels.T, traces.items(), strict=True):
