@@ -63,6 +63,13 @@ def test_unaligned_input_compiles_without_spills(target):
             assert max(access_bits(compiled, "ld")) < 128
 
 
+@pytest.mark.parametrize("widths", [(96, 256, 1), (128, 128, 128)])
+def test_transposed_input_packs_without_spills(widths):
+    tensors = tuple(torch.empty(1, 2, w, 9, device="meta").permute(0, 3, 1, 2) for w in widths)
+    (launch,), _ = launches(Layout(by_heads(range(9), 2), 1, widths, BF16), tensors)
+    assert spills(launch.compile("sm_80")) == 0
+
+
 @pytest.mark.parametrize("width", [3, 72, 128])
 def test_new_lengths_offsets_and_block_counts_reuse_the_kernels(width):
     """On NVIDIA. For AMD, Triton itself also tells storage past 2 GiB from smaller."""

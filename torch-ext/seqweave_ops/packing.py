@@ -203,7 +203,9 @@ def _launches(layout: Layout, add_q: bool, add_kv: bool) -> _Launches:
         w if moves else 0 for w, moves in zip(layout.widths, layout.extents, strict=True)
     )
     columns = tuple(min(1 << (width - 1).bit_length(), MAX_TILE_COLUMNS) for width in widths)
-    vectors = tuple(min(TILE_ELEMENTS // count, MAX_TILE_VECTORS) for count in columns)
+    # Odd widths move in narrow accesses, whose addresses would not fit a full tile's registers.
+    elements = TILE_ELEMENTS // 4 * math.gcd(4, *widths)
+    vectors = tuple(min(elements // count, MAX_TILE_VECTORS) for count in columns)
     unit = ALIGNMENT // layout.dtype.itemsize
     if not layout.scaled:
         unit = math.gcd(unit, *widths)
