@@ -1,0 +1,1 @@
+"""Sequence-parallel attention: its arguments, the schedule and the local kernels."""

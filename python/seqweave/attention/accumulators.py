@@ -1,0 +1,95 @@
+"""Put tiles' results together into slabs. A tile that fills its slab is taken with no copy."""
+
+import torch
+from torch import Tensor
+
+from seqweave.attention.exchange import Route, at_least_fp32
+from seqweave.plan.tiles import Region
+from seqweave_ops.packing import Tensors
+
+
+def select(tensor: Tensor, region: Region) -> Tensor:
+    """`region` of a [B, rows, heads, ...] slab."""
+    return tensor if region.is_whole else tensor[:, region.rows, region.heads]
+
+
+def _zeros(route: Route, index: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    layout = route.slab
+    heads = len(layout.blocks[0].kv_heads if index else layout.blocks[0].q_heads)
+    shape = route.rows, layout.batch, heads, layout.widths[index]
+    return torch.zeros(shape, dtype=dtype, device=device).transpose(0, 1)
+
+
+class OutputSlab:
+    """An outbound slab's output, [B, rows, h, Dv], and log-sum-exp, [B, rows, h]."""
+
+    def __init__(self, route: Route, merged: bool, device: torch.device) -> None:
+        self._route = route
+        self._device = device
+        self._dtype = at_least_fp32(route.slab.dtype) if merged else route.slab.dtype
+        self._held: tuple[Tensor, Tensor | None] | None = None
+
+    def add(self, region: Region, partial: bool, out: Tensor, lse: Tensor | None) -> None:
+        if region.is_whole and not partial:
+            self._held = out, lse
+            return
+        total, total_lse = self._contents()
+        assert total_lse is not None
+        total, total_lse = select(total, region), select(total_lse, region)
+        if partial:
+            assert lse is not None
+            total.lerp_(out.to(total.dtype), torch.sigmoid(lse - total_lse).unsqueeze(-1))
+            torch.logaddexp(total_lse, lse, out=total_lse)
+        else:
+            total.copy_(out)
+            if lse is not None:
+                total_lse.copy_(lse)
+
+    def finish(self, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A sink is one more key, with the given logit and a value of zero."""
+        out, lse = self._contents()
+        if sinks is not None and lse is not None:
+            sinks = sinks.to(lse.dtype).clamp(min=torch.finfo(lse.dtype).min)
+            out = out * torch.sigmoid(lse - sinks).unsqueeze(-1)
+            lse = torch.logaddexp(lse, sinks)
+        return out.to(self._route.slab.dtype), lse
+
+    def _contents(self) -> tuple[Tensor, Tensor | None]:
+        if self._held is None:
+            out = _zeros(self._route, 0, self._dtype, self._device)
+            self._held = (
+                out,
+                out.new_full(out.shape[:3], -torch.inf, dtype=at_least_fp32(out.dtype)),
+            )
+        return self._held
+
+
+class GradientSlab:
+    """The gradients of an inbound slab's q, k and v, summed over the tiles that read it."""
+
+    def __init__(self, route: Route, device: torch.device) -> None:
+        self._route = route
+        self._device = device
+        self._sums: list[Tensor | None] = [None, None, None]
+
+    def add(self, index: int, region: Region, grad: Tensor) -> None:
+        if not self._route.slab.widths[index]:
+            return
+        total, wide = self._sums[index], at_least_fp32(grad.dtype)
+        if region.is_whole:
+            # Not in place: the first term may be a kernel's view of something else.
+            self._sums[index] = grad if total is None else total.to(wide) + grad
+            return
+        total = _zeros(self._route, index, wide, self._device) if total is None else total.to(wide)
+        select(total, region).add_(grad)
+        self._sums[index] = total
+
+    def finish(self) -> Tensors:
+        layout = self._route.slab
+        q, k, v = (
+            _zeros(self._route, index, layout.dtype, self._device)
+            if total is None and extent
+            else total
+            for index, (total, extent) in enumerate(zip(self._sums, layout.extents, strict=True))
+        )
+        return q, k, v

@@ -1,0 +1,119 @@
+"""`attention` and `explain`.
+
+Shapes: B batch, S all tokens, s this rank's tokens, H query heads, Hkv key/value heads,
+D and Dv head widths.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.attention.call import Context, prepare
+from seqweave.attention.explanation import Explanation
+from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
+from seqweave.attention.passes import AttentionFunction
+from seqweave.group import Group, resolve
+from seqweave.plan.work import Pipeline
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    window: Sequence[int | None] | None = None,
+    cu_seqlens: Integers | None = None,
+    replicated: Sequence[int] = (0, 0),
+    sinks: Tensor | None = None,
+    kernel: KernelChoice = None,
+    chunks: int | str | Pipeline = "auto",
+    wire_dtype: torch.dtype | None = None,
+    sizes: Integers | None = None,
+    key_sizes: Integers | None = None,
+    check: bool = True,
+) -> Tensor:
+    """This rank's rows of the attention over all ranks' tokens, joined in rank order.
+
+    Args:
+        q, k, v: [B, s, H, D], [B, s, Hkv, D] and [B, s, Hkv, Dv], with any strides. s may differ
+            between ranks, and between q and k.
+        group: the ranks that share the sequence, or None for one device.
+        attn_mask, is_causal, scale, dropout_p: as in SDPA, over all S tokens and H heads.
+        window: (left, right) keys seen on each side of a query; None leaves a side open.
+        cu_seqlens: the boundaries of packed documents among all S tokens, with B == 1.
+        replicated: how many leading and trailing tokens of q, k and v every rank holds.
+        sinks: [H] logits that join each softmax's denominator.
+        kernel: the local attention: "flash2", "flash3", "sage", a Kernel, or a callable
+            f(q, k, v). SDPA by default.
+        chunks: "auto", the pipeline's depth (1 is the serial exchange), or a Pipeline.
+        wire_dtype: a narrower dtype in transit: bfloat16, float16 or float8_e4m3fn.
+        sizes, key_sizes: every rank's count of sharded queries and keys, if known.
+        check: compare the ranks' arguments first. Without it, lengths come from `sizes`, or are
+            taken as equal.
+
+    Returns:
+        [B, s, H, Dv].
+
+    Raises:
+        ValueError: on every rank, if any rank's arguments are bad or the ranks disagree.
+    """
+    inputs = Inputs(q, k, v, attn_mask, sinks)
+    options = Options(
+        is_causal,
+        scale,
+        dropout_p,
+        window,
+        cu_seqlens,
+        replicated,
+        kernel,
+        chunks,
+        wire_dtype,
+        sizes,
+        key_sizes,
+        check,
+    )
+    return _eager(inputs, options, resolve(group))
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group,
+    *,
+    attn_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **keywords: Any,
+) -> Explanation:
+    """The plan that `attention` would follow with the same arguments. Every rank must call it."""
+    inputs, options = Inputs(q, k, v, attn_mask, sinks), Options(**keywords)
+    call = prepare(inputs, options, _context(inputs), resolve(group))
+    return Explanation.of(call, automatic=options.chunks == "auto")
+
+
+def _eager(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
+) -> Tensor:
+    call = prepare(inputs, options, _context(inputs), group)
+    output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
+    return output
+
+
+def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:
+    q, records = inputs.q, torch.is_grad_enabled()
+    needs_grad = Inputs(*[records and isinstance(x, Tensor) and x.requires_grad for x in inputs])
+    if not isinstance(q, Tensor):  # reported later, to all ranks
+        return Context(torch.float32, False, needs_grad)
+    return Context(compute_dtype(q), torch.is_autocast_enabled(q.device.type), needs_grad)
+
+
+def _dropout_seed(dropout_p: float) -> Tensor | None:
+    return torch.randint(2**62, (), device="cpu") if dropout_p else None

@@ -1,0 +1,193 @@
+"""From attention's arguments to a call that all ranks have agreed on and planned."""
+
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.agreement import agree, round_number
+from seqweave.attention.kernels.base import Kernel
+from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
+from seqweave.attention.kernels.sdpa import default_kernel
+from seqweave.attention.options import Inputs, Options, check_tensors
+from seqweave.attention.probe import machine_of
+from seqweave.plan import cost
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.shards import Sharding
+from seqweave.plan.steps import Plan, cached_plan
+from seqweave.plan.work import Pipeline, Problem
+
+Counts = tuple[int, ...]
+
+
+class Context(NamedTuple):
+    """What the caller's thread says about a call, which a custom op can no longer ask."""
+
+    dtype: torch.dtype
+    autocast: bool
+    needs_grad: Inputs[bool, bool]
+    site: int | None = None  # which call of a compiled graph this is
+
+
+class Call(NamedTuple):
+    group: ProcessGroup | None  # None for a single rank too
+    plan: Plan
+    setting: cost.Setting
+    kernel: Kernel
+    foreign_kernel: bool
+    device: torch.device
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+    input_dtypes: tuple[torch.dtype, ...]
+    scale: float
+    dropout_p: float
+    needs_grad: Inputs[bool, bool]
+    checks: bool
+    number: int  # among the group's agreements; pairs a backward with its forward
+
+
+def prepare(
+    inputs: Inputs[Tensor, Tensor | None],
+    options: Options,
+    context: Context,
+    group: ProcessGroup | None,
+) -> Call:
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    group = group if ranks > 1 else None
+    agrees = group is not None and options.check
+    try:
+        check_tensors(inputs, context.dtype, context.autocast)
+        options = options.normalized(ranks)
+        kernel = named_kernel(options.kernel)
+        demanded = demands(inputs, options, context.needs_grad)
+        if kernel is not None:
+            refuse_unsupported(kernel, demanded)
+        lengths = _sharded_lengths(inputs, options, rank)
+    except (ValueError, TypeError) as error:
+        if agrees:
+            agree(cast(ProcessGroup, group), "attention", {}, error=str(error))
+        raise
+
+    if agrees:
+        fields = _header_fields(inputs, options, context, kernel)
+        sizes, key_sizes = zip(
+            *agree(cast(ProcessGroup, group), "attention", fields, lengths), strict=True
+        )
+    else:
+        sizes, key_sizes = _assumed_sizes(options, lengths, ranks)
+    problem = _problem(inputs, options, sizes, key_sizes)
+
+    q, k, v, mask, _ = inputs
+    dtype, foreign = context.dtype, kernel is not None
+    kernel = kernel or default_kernel(q, v, dtype, mask, frozenset(demanded), problem.keys.total)
+    wire_dtype = options.wire_dtype or dtype
+    wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
+    cuts_rows = "row_ranges" in kernel.abilities
+    # Where a huge finite bias hides all of a row's keys, log-sum-exps lose the keys' count.
+    cuts_keys = cuts_rows and (mask is None or mask.dtype == torch.bool)
+    setting = cost.Setting(
+        dtype.itemsize, wire_dtype.itemsize, any(context.needs_grad), cuts_rows, cuts_keys
+    )
+    if isinstance(options.chunks, Pipeline):
+        pipeline = options.chunks
+    elif isinstance(options.chunks, int):
+        pipeline = cost.fixed_depth(options.chunks, problem, setting)
+    else:
+        pipeline = cost.choose(problem, machine_of(group, q.device, dtype), setting)
+    return Call(
+        group,
+        cached_plan(problem, pipeline, rank, "window" in kernel.abilities),
+        setting,
+        kernel,
+        foreign,
+        q.device,
+        dtype,
+        wire_dtype,
+        (q.dtype, k.dtype, v.dtype),
+        q.shape[3] ** -0.5 if options.scale is None else options.scale,
+        options.dropout_p,
+        context.needs_grad,
+        options.check,
+        0 if group is None else round_number(group),
+    )
+
+
+def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:
+    lengths = []
+    for name, tensor, argument in ("q", inputs.q, "sizes"), ("k", inputs.k, "key_sizes"):
+        length, given = tensor.shape[1] - sum(options.replicated), getattr(options, argument)
+        if length < 0:
+            raise ValueError(
+                f"replicated={options.replicated} is more than the {tensor.shape[1]} tokens of {name}"
+            )
+        if given is not None and given[rank] != length:
+            raise ValueError(
+                f"{argument}[{rank}] is {given[rank]}, but {name} has {length} sharded tokens"
+            )
+        lengths.append(length)
+    return tuple(lengths)
+
+
+def _assumed_sizes(options: Options, lengths: Counts, ranks: int) -> tuple[Counts, Counts]:
+    sizes, key_sizes = cast(tuple[Counts | None, ...], (options.sizes, options.key_sizes))
+    if sizes is not None and key_sizes is None and ranks > 1:
+        if lengths[0] != lengths[1]:
+            raise ValueError("with check=False and sizes, keys of their own length need key_sizes")
+        key_sizes = sizes
+    return sizes or lengths[:1] * ranks, key_sizes or lengths[1:] * ranks
+
+
+def _header_fields(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, context: Context, kernel: Kernel | None
+) -> dict[str, object]:
+    q, k, v, mask, sinks = inputs
+    return {
+        **options._asdict(),
+        "kernel": "sdpa" if kernel is None else (kernel.name, sorted(kernel.abilities)),
+        "batch size": q.shape[0],
+        "query heads": q.shape[2],
+        "key heads": k.shape[2],
+        "head width": q.shape[3],
+        "value width": v.shape[3],
+        "dtype": context.dtype,
+        "device": q.device.type,
+        "attn_mask": None if mask is None else (mask.dtype, list(mask.shape)),
+        "sinks": sinks is not None,
+        "which inputs need gradients": [
+            name for name, needed in zip(inputs._fields, context.needs_grad, strict=True) if needed
+        ],
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "which call of the compiled graph this is": context.site,
+    }
+
+
+def _problem(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, sizes: Counts, key_sizes: Counts
+) -> Problem:
+    """Raises only on facts that all ranks share, so that all raise alike."""
+    q, k, v, mask, _ = inputs
+    queries, keys = Sharding(sizes, *options.replicated), Sharding(key_sizes, *options.replicated)
+    batch, _, heads, width = q.shape
+    if mask is not None:
+        whole = batch, heads, queries.total, keys.total
+        pairs = zip(reversed(mask.shape), reversed(whole), strict=False)
+        if mask.dim() > 4 or any(size not in (1, full) for size, full in pairs):
+            raise ValueError(
+                f"attn_mask covers all ranks' tokens, so it must broadcast to {list(whole)}, "
+                f"got {list(mask.shape)}"
+            )
+    documents = cast(Counts | None, options.cu_seqlens)
+    if documents is not None and (batch, queries.total, keys.total) != (
+        1,
+        documents[-1],
+        documents[-1],
+    ):
+        raise ValueError(
+            f"cu_seqlens ends at {documents[-1]}, so it needs a batch of 1 with that many tokens over "
+            f"all ranks, got a batch of {batch} with {queries.total} queries and {keys.total} keys"
+        )
+    left, right = options.window or (None, None)
+    low, high = None if left is None else -left, 0 if options.is_causal else right
+    pattern = Pattern(queries.total, keys.total, low, high, documents)
+    return Problem(batch, heads, k.shape[2], (width, width, v.shape[3]), queries, keys, pattern)

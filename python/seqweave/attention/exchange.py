@@ -1,0 +1,165 @@
+"""Moves one of the plan's messages between owners and workers, in either direction."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.attention.tracing import traced
+from seqweave.plan.messages import Message, Slab
+from seqweave.plan.shards import consecutive, count
+from seqweave.plan.steps import Plan
+from seqweave_ops import backend
+from seqweave_ops.layout import SCALED_PEAK, Block, Layout, views
+from seqweave_ops.packing import Flags, Tensors, pack, unpack
+
+Widths = tuple[int, int, int]
+
+
+class Side(NamedTuple):
+    """One end's wire buffer, and how many of its elements belong to each peer."""
+
+    layout: Layout
+    counts: list[int]
+
+
+class Route:
+    """A message's buffers as one rank sees them. A width of 0 leaves that tensor at home."""
+
+    def __init__(
+        self,
+        name: str,
+        message: Message,
+        plan: Plan,
+        widths: Widths,
+        dtype: torch.dtype,
+        wire_dtype: torch.dtype,
+    ) -> None:
+        self.name = name
+        self.remote = message.remote and any(
+            (slab.q_heads and widths[0]) or (slab.kv_heads and any(widths[1:]))
+            for slab in message.slabs
+        )
+        wire_dtype = wire_dtype if self.remote else dtype
+        scaled = wire_dtype != dtype and wire_dtype in SCALED_PEAK
+        batch, mine = plan.problem.batch, message.slabs[plan.rank]
+        self.rows = count(mine.rows)
+        local = Slab(mine.rows, range(len(mine.q_heads)), range(len(mine.kv_heads)))
+
+        def side(runs: list[list[range]], slabs: tuple[Slab, ...]) -> Side:
+            blocks = [
+                Block(run, slab.q_heads, slab.kv_heads)
+                for peer_runs, slab in zip(runs, slabs, strict=True)
+                for run in peer_runs
+            ]
+            layout = Layout(blocks, batch, widths, wire_dtype, scaled)
+            spans = consecutive(map(len, runs))
+            return Side(layout, [sum(layout.sizes[span.start : span.stop]) for span in spans])
+
+        worker_runs = message.worker_side(plan.rank)
+        self.owner = side(message.owner_side(plan.rank), message.slabs)
+        self.worker = side(worker_runs, (local,) * len(message.slabs))
+        self.slab = Layout([Block(range(self.rows), *local[1:])], batch, widths, dtype)
+
+        runs = list(chain(*worker_runs))
+        self.repeats_rows = sum(map(len, runs)) > self.rows
+        # The usual case: the worker's wire buffer is its slab, with no copy between them.
+        self.in_place = wire_dtype == dtype and runs == consecutive(map(len, runs))
+
+    def views(self, buffer: Tensor) -> Tensors:
+        _, q_heads, kv_heads = self.slab.blocks[0]
+        q, k, v = views(
+            buffer, self.rows, self.slab.batch, len(q_heads), len(kv_heads), self.slab.widths
+        )
+        return q, k, v
+
+
+@lru_cache(maxsize=128)
+def routes(
+    plan: Plan, dtype: torch.dtype, wire_dtype: torch.dtype, grads: Flags | None = None
+) -> dict[Message, Route]:
+    """Forward's routes, or backward's where `grads` says which of q, k and v need a gradient."""
+    q, k, v = plan.problem.widths
+    prefix, wanted = ("", (True, True, True)) if grads is None else ("grad ", grads)
+    directions = [
+        ("in", plan.inbound, (q * wanted[0], k * wanted[1], v * wanted[2])),
+        ("out", plan.outbound, (v, 0, 0)),
+    ]
+    return {
+        message: Route(f"{prefix}{name} {index}", message, plan, widths, dtype, wire_dtype)
+        for name, messages, widths in directions
+        for index, message in enumerate(messages)
+    }
+
+
+class Exchange:
+    """The messages that one pass has in flight."""
+
+    def __init__(self, group: ProcessGroup | None, device: torch.device) -> None:
+        self._group = group
+        self._device = device
+        self._pending: dict[Route, Callable[[], Tensor]] = {}
+
+    def send_to_workers(self, route: Route, tensors: Tensors) -> None:
+        with traced("pack", route.name):
+            buffer = pack(route.owner.layout, tensors, device=self._device)
+        self._start(route, buffer, route.owner, route.worker)
+
+    def receive_slab(self, route: Route) -> Tensor:
+        """The flat slab, to be read through `route.views`."""
+        buffer = self._wait(route)
+        if route.in_place:
+            return buffer
+        with traced("unpack", route.name):
+            layout, adds = route.slab, route.repeats_rows
+            if adds:
+                slab = buffer.new_zeros(layout.numel, dtype=at_least_fp32(layout.dtype))
+            else:
+                slab = buffer.new_empty(layout.numel, dtype=layout.dtype)
+            unpack(route.worker.layout, buffer, route.views(slab), (adds, adds, adds))
+            return slab.to(layout.dtype)
+
+    def send_to_owners(self, route: Route, tensors: Tensors) -> None:
+        only, layout = tensors[0], route.slab if route.in_place else route.worker.layout
+        if (
+            route.in_place
+            and only is not None
+            and (only.numel(), only.dtype) == (layout.numel, layout.dtype)
+            and (token_major := only.transpose(0, 1)).is_contiguous()
+        ):
+            buffer = token_major.view(-1)
+        else:
+            with traced("pack", route.name):
+                buffer = pack(layout, tensors, device=self._device)
+        self._start(route, buffer, route.worker, route.owner)
+
+    def receive_into(self, route: Route, tensors: Tensors, add: Flags) -> None:
+        buffer = self._wait(route)
+        with traced("unpack", route.name):
+            unpack(route.owner.layout, buffer, tensors, add)
+
+    def _start(self, route: Route, send: Tensor, source: Side, target: Side) -> None:
+        if self._group is None or not route.remote:
+            self._pending[route] = lambda: send
+            return
+        with traced("start", route.name):
+            recv = send.new_empty(target.layout.numel)
+            handle = backend.transport().all_to_all(
+                self._group, recv, send, target.counts, source.counts
+            )
+        self._pending[route] = handle.wait
+
+    def _wait(self, route: Route) -> Tensor:
+        wait = self._pending.pop(route)
+        if not route.remote:
+            return wait()
+        with traced("wait", route.name):
+            return wait()
+
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

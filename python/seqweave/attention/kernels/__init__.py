@@ -1,0 +1,1 @@
+"""Local attention kernels: what runs on one rank's heads."""

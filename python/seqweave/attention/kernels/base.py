@@ -1,0 +1,60 @@
+"""The interface of a local attention kernel."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+ABILITIES = frozenset(
+    {"backward", "causal", "scale", "mask", "mask_grad", "window", "documents", "dropout"}
+    | {"grouped_heads", "value_width", "row_ranges"}
+)
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+class KernelOptions(NamedTuple):
+    """Of one kernel call. Nothing is asked that the kernel has not declared."""
+
+    scale: float
+    # The diagonal ends at the last row and the last key. Without "window" the call is square.
+    causal: bool = False
+    left: int | None = None  # a row sees at most this many keys before its diagonal key
+    mask: Tensor | None = None  # additive; broadcasts to [B, h, rows, keys]
+    mask_grad: bool = False
+    dropout_p: float = 0.0
+    training: bool = False  # backward may follow
+
+
+class KernelResult(NamedTuple):
+    out: Tensor  # [B, rows, h, Dv]
+    lse: Tensor | None = None  # [B, h, rows], natural log, fp32 (fp64 for fp64)
+    saved: tuple[Tensor, ...] = ()  # more tensors for backward, such as a dropout seed
+    memo: Any = None  # anything else for backward
+
+
+class Kernel(ABC):
+    """Attention on one device, over [B, tokens, heads, width] tensors whose last stride is 1.
+
+    `name` is the same on all ranks, and `abilities` is a subset of `ABILITIES`. With "row_ranges",
+    forward gives the log-sum-exp, and backward takes `out` and `lse` merged over all of a row's
+    keys, of which it may be given only some.
+    """
+
+    name: str
+    abilities: frozenset[str]
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult: ...
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Gradients:
+        """The gradients of q, k, v and, if `options.mask_grad`, the mask."""
+        raise NotImplementedError(f"kernel {self.name!r} has no backward")

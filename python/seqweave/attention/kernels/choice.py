@@ -1,0 +1,61 @@
+"""Turns the `kernel=` argument into a kernel, and refuses what that kernel cannot do."""
+
+from torch import Tensor
+
+from seqweave.attention.kernels import libraries
+from seqweave.attention.kernels.base import ABILITIES, Kernel
+from seqweave.attention.kernels.plain import PlainKernel
+from seqweave.attention.options import Inputs, KernelChoice, Options
+from seqweave.plan.work import Pipeline
+
+
+def named_kernel(choice: KernelChoice) -> Kernel | None:
+    """None stands for SDPA, whose operator is picked once the length is known."""
+    if choice is None or choice == "sdpa":
+        return None
+    if isinstance(choice, Kernel):
+        if unknown := set(choice.abilities) - ABILITIES:
+            raise ValueError(f"kernel {choice.name!r} declares unknown abilities {sorted(unknown)}")
+        return choice
+    if callable(choice):
+        return PlainKernel(choice)
+    if choice not in libraries.BY_NAME:
+        names = ", ".join(map(repr, ["sdpa", *libraries.BY_NAME]))
+        raise ValueError(f"kernel must be a Kernel, a callable or one of {names}, got {choice!r}")
+    try:
+        return libraries.BY_NAME[choice]()
+    except ImportError as error:
+        raise ValueError(f"kernel {choice!r} is not installed: {error}") from error
+
+
+def demands(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, needs_grad: Inputs[bool, bool]
+) -> dict[str, str]:
+    """The abilities that this call needs, each with the argument that asks for it."""
+    chunks = options.chunks
+    asked = [
+        ("backward", "gradients", any(needs_grad)),
+        ("causal", "is_causal", options.is_causal),
+        ("scale", "scale", options.scale is not None),
+        ("mask", "attn_mask", inputs.attn_mask is not None),
+        ("mask_grad", "a gradient for attn_mask", needs_grad.attn_mask),
+        ("window", "window", options.window is not None),
+        ("documents", "cu_seqlens", options.cu_seqlens is not None),
+        ("dropout", "dropout_p", options.dropout_p > 0),
+        ("value_width", "a value width of its own", inputs.v.shape[3] != inputs.q.shape[3]),
+        ("row_ranges", "sinks", inputs.sinks is not None),
+        (
+            "row_ranges",
+            "a Pipeline that cuts rows",
+            isinstance(chunks, Pipeline) and chunks.cuts_rows,
+        ),
+    ]
+    return {ability: argument for ability, argument, is_asked in asked if is_asked}
+
+
+def refuse_unsupported(kernel: Kernel, demanded: dict[str, str]) -> None:
+    abilities = set(kernel.abilities)
+    if {"mask", "causal", "row_ranges"} <= abilities:
+        abilities.add("window")  # as strips of rows, each with a small mask
+    if missing := [argument for ability, argument in demanded.items() if ability not in abilities]:
+        raise ValueError(f"kernel {kernel.name!r} does not support {', '.join(missing)}")

@@ -1,0 +1,86 @@
+"""What fused kernels have in common: they take only some head widths, so others are padded."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
+
+
+class FusedKernel(Kernel):
+    width_multiple = 8
+    equal_widths = True
+
+    @abstractmethod
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult: ...
+
+    @abstractmethod
+    def run_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Sequence[Tensor]: ...
+
+    def padded_widths(self, width: int, value_width: int) -> tuple[int, int]:
+        if self.equal_widths:
+            width = value_width = max(width, value_width)
+        return (
+            width + -width % self.width_multiple,
+            value_width + -value_width % self.width_multiple,
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        result = self.run(*self._padded(q, k, v), options)
+        return result._replace(out=_narrowed(result.out, v))
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Gradients:
+        *inputs, grad, out = self._padded(q, k, v, grad, result.out)
+        if not out.is_cpu:  # the GPU kernels assume these layouts and do not check them
+            assert result.lse is not None
+            grad, out, result = (
+                grad.contiguous(),
+                out.contiguous(),
+                result._replace(lse=result.lse.contiguous()),
+            )
+        padded_q, padded_k, padded_v = inputs
+        dq, dk, dv = self.run_backward(
+            grad, padded_q, padded_k, padded_v, result._replace(out=out), options
+        )[:3]
+        return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v), None
+
+    def _padded(self, q: Tensor, k: Tensor, *values: Tensor) -> list[Tensor]:
+        widths = q.shape[3], values[0].shape[3]
+        width, value_width = self.padded_widths(*widths)
+        if (width, value_width) == widths:
+            return [q, k, *values]
+        # All are copied: beside an odd width, the others' rows are misaligned too.
+        pairs = [(q, width), (k, width), *((value, value_width) for value in values)]
+        return [F.pad(x, (0, to - x.shape[3])).contiguous() for x, to in pairs]
+
+
+def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.shape[3] == like.shape[3] else tensor[..., : like.shape[3]]
+
+
+def flash_window(options: KernelOptions) -> dict[str, int]:
+    left = -1 if options.left is None else options.left
+    return {"window_size_left": left, "window_size_right": 0 if options.causal else -1}
+
+
+def empty_gradients(*inputs: Tensor) -> list[Tensor]:
+    return [torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs]

@@ -1,0 +1,113 @@
+"""FlashAttention 2 and 3 and SageAttention, imported when they are asked for."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from seqweave.attention.kernels.base import ABILITIES, Kernel, KernelOptions, KernelResult
+from seqweave.attention.kernels.fused import FusedKernel, empty_gradients, flash_window
+
+# Both FlashAttentions are called below their autograd Functions, whose backward cannot be given
+# the merged output and log-sum-exp.
+
+
+class FlashAttention2(FusedKernel):
+    name = "flash2"
+    abilities = ABILITIES - {"mask", "mask_grad"}
+
+    def __init__(self) -> None:
+        self._library = import_module("flash_attn.flash_attn_interface")
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        out, lse, _, random_state = self._library._flash_attn_forward(
+            q, k, v, return_softmax=False, **self._keywords(options)
+        )
+        return KernelResult(out, lse, (random_state,))
+
+    def run_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Sequence[Tensor]:
+        grads = empty_gradients(q, k, v)
+        self._library._flash_attn_backward(
+            *(grad, q, k, v, result.out, result.lse, *grads),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            rng_state=result.saved[0],
+            **self._keywords(options),
+        )
+        return grads
+
+    def _keywords(self, options: KernelOptions) -> dict[str, float | None]:
+        return {
+            "dropout_p": options.dropout_p,
+            "softmax_scale": options.scale,
+            "causal": options.causal,
+            "softcap": 0.0,
+            "alibi_slopes": None,
+            **flash_window(options),
+        }
+
+
+class FlashAttention3(FusedKernel):
+    name = "flash3"
+    abilities = ABILITIES - {"mask", "mask_grad", "dropout"}
+
+    def __init__(self) -> None:
+        self._library = import_module("flash_attn_interface")
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        out, lse, *_ = self._library._flash_attn_forward(
+            q, k, v, softmax_scale=options.scale, causal=options.causal, **flash_window(options)
+        )
+        return KernelResult(out, lse)
+
+    def run_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Sequence[Tensor]:
+        dq, dk, dv = empty_gradients(q, k, v)
+        self._library._flash_attn_backward(
+            *(grad, q, k, v, result.out, result.lse),
+            dq=dq,
+            dk=dk,
+            dv=dv,
+            softmax_scale=options.scale,
+            is_causal=options.causal,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **flash_window(options),
+        )
+        return dq, dk, dv
+
+
+class SageAttention(Kernel):
+    name = "sage"
+    abilities = frozenset({"causal", "scale", "documents", "grouped_heads"})
+
+    def __init__(self) -> None:
+        self._library = import_module("sageattention")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        # Version 1 centres k in place, and later chunks may read the same keys.
+        out = self._library.sageattn(
+            q, k.clone(), v, tensor_layout="NHD", is_causal=options.causal, sm_scale=options.scale
+        )
+        return KernelResult(out)
+
+
+BY_NAME: dict[str, type[Kernel]] = {
+    "flash2": FlashAttention2,
+    "flash3": FlashAttention3,
+    "sage": SageAttention,
+}

@@ -1,0 +1,98 @@
+"""Any callable `f(q, k, v)` as a kernel, differentiated by its own autograd."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge, saved_tensors_hooks
+
+from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class _Graph(NamedTuple):
+    output: GradientEdge
+    inputs: list[GradientEdge]
+    saved: list[Tensor]  # filled only while it runs
+
+
+class _Entry(torch.autograd.Function):
+    """Starts a graph at q, k and v. As leaves, they would stay alive under checkpointing."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors)
+
+
+class PlainKernel(Kernel):
+    """What the callable saves for backward is handed to the outer Function to keep.
+
+    Checkpointing and offloading then see one set of saved tensors, and rerun the forward once.
+    """
+
+    abilities = frozenset({"backward", "value_width"})
+
+    def __init__(self, function: Attention) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._function = function
+        self._records = torch.is_grad_enabled()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        if not self._records:
+            return KernelResult(self._function(q, k, v))
+        saved: list[Tensor] = []
+
+        def keep(tensor: Tensor) -> int:
+            saved.append(tensor.detach())
+            return len(saved) - 1
+
+        anchor = torch.empty(0, requires_grad=options.training)
+        with torch.enable_grad(), saved_tensors_hooks(keep, saved.__getitem__):
+            inputs = _Entry.apply(anchor, [q, k, v])
+            out = self._function(*inputs)
+        if not isinstance(out, Tensor):
+            return KernelResult(out)
+        if out.requires_grad and _reaches_a_leaf(get_gradient_edge(out).node, inputs[0].grad_fn):
+            raise ValueError("it uses a tensor that requires grad, besides q, k and v")
+        if not options.training:
+            return KernelResult(out)
+        if not out.requires_grad:
+            raise ValueError("its output has no gradient, but q, k or v needs one")
+        graph = _Graph(get_gradient_edge(out), list(map(get_gradient_edge, inputs)), saved)
+        result = KernelResult(out.detach(), None, tuple(saved), graph)
+        saved.clear()
+        return result
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Gradients:
+        graph: _Graph = result.memo
+        graph.saved[:] = result.saved
+        grads = torch.autograd.grad(
+            [graph.output], graph.inputs, [grad], retain_graph=True, allow_unused=True
+        )
+        graph.saved.clear()
+        dq, dk, dv = (
+            torch.zeros_like(x) if dx is None else dx
+            for x, dx in zip((q, k, v), grads, strict=True)
+        )
+        return dq, dk, dv, None
+
+
+def _reaches_a_leaf(output: Node, entry: Node | None) -> bool:
+    seen, unvisited = {entry, None}, [output]
+    while unvisited:
+        if (node := unvisited.pop()) not in seen:
+            if hasattr(node, "variable"):
+                return True
+            seen.add(node)
+            unvisited += [parent for parent, _ in node.next_functions if parent is not None]
+    return False

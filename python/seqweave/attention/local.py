@@ -1,0 +1,75 @@
+"""Runs the kernel on one tile, and makes up for what the kernel cannot do itself."""
+
+import torch
+from torch import Tensor
+
+from seqweave.attention.call import Call
+from seqweave.attention.exchange import at_least_fp32
+from seqweave.attention.kernels.base import Gradients, KernelOptions, KernelResult
+from seqweave.attention.masks import TileMasks, blind_rows
+from seqweave.plan.tiles import Tile
+
+
+class LocalAttention:
+    """Takes and gives log-sum-exps as [B, rows, h], like every other slab."""
+
+    def __init__(self, call: Call, mask: Tensor | None) -> None:
+        self._call = call
+        self._kernel = call.kernel
+        self._masks = TileMasks(mask, call.dtype, call.device)
+
+    def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
+        options = self._options(tile)
+        result = self._kernel.forward(q, *self._repeated(q, k, v), options)
+        out, lse, shape = result.out, result.lse, (*q.shape[:3], v.shape[3])
+        if not isinstance(out, Tensor) or (out.shape, out.dtype) != (shape, q.dtype):
+            got = (
+                f"{out.dtype} {list(out.shape)}" if isinstance(out, Tensor) else type(out).__name__
+            )
+            raise ValueError(f"it must return {q.dtype} {list(shape)}, but returned {got}")
+        if lse is None:
+            if "row_ranges" in self._kernel.abilities:
+                raise ValueError('it declares "row_ranges", but returned no log-sum-exp')
+            return result
+        if tile.partial and options.mask is not None:
+            # Kernels report 0 for a row that sees no key, which would weigh in the merge.
+            blind = blind_rows(options.mask, options.causal, q.shape[1])
+            lse = lse.masked_fill(blind, torch.finfo(lse.dtype).min)
+        return result._replace(lse=lse.transpose(1, 2))
+
+    def backward(
+        self, tile: Tile, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: KernelResult
+    ) -> Gradients:
+        if result.lse is not None:
+            result = result._replace(lse=result.lse.transpose(1, 2))
+        keys, values = self._repeated(q, k, v)
+        dq, dk, dv, dmask = self._kernel.backward(
+            grad, q, keys, values, result, self._options(tile)
+        )
+        if keys is not k:
+            dk, dv = (
+                x.unflatten(2, (k.shape[2], -1)).sum(3, dtype=at_least_fp32(x.dtype))
+                for x in (dk, dv)
+            )
+        return dq, dk, dv, dmask
+
+    def _repeated(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        group = q.shape[2] // k.shape[2]
+        if group == 1 or "grouped_heads" in self._kernel.abilities:
+            return k, v
+        return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+
+    def _options(self, tile: Tile) -> KernelOptions:
+        band, call = tile.band, self._call
+        native = "window" in self._kernel.abilities or band.is_causal_square
+        has_edges = band.low is not None or band.high is not None
+        diagonal = band.keys.stop - band.rows.stop
+        return KernelOptions(
+            call.scale,
+            causal=native and band.high is not None,
+            left=diagonal - band.low if native and band.low is not None else None,
+            mask=self._masks.of(tile, with_edges=has_edges and not native),
+            mask_grad=call.needs_grad.attn_mask,
+            dropout_p=call.dropout_p,
+            training=any(call.needs_grad),
+        )

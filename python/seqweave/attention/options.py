@@ -1,0 +1,148 @@
+"""Attention's arguments, and the checks that one rank can make alone."""
+
+import operator
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from seqweave.attention.kernels.base import Kernel
+from seqweave.attention.kernels.plain import Attention
+from seqweave.plan.work import Pipeline
+from seqweave_ops.layout import FLOAT_DTYPES
+
+KernelChoice = Kernel | Attention | str | None
+Integers = Sequence[int] | Tensor
+WIRE_DTYPES = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+
+Required = TypeVar("Required")
+Optional = TypeVar("Optional")
+
+
+class Inputs(NamedTuple, Generic[Required, Optional]):
+    """The differentiable arguments, or one fact about each."""
+
+    q: Required
+    k: Required
+    v: Required
+    attn_mask: Optional
+    sinks: Optional
+
+
+class Options(NamedTuple):
+    """The other arguments. `normalized` makes equal meanings compare equal between ranks."""
+
+    is_causal: bool = False
+    scale: float | None = None
+    dropout_p: float = 0.0
+    window: Sequence[int | None] | None = None
+    cu_seqlens: Integers | None = None
+    replicated: Sequence[int] = (0, 0)
+    kernel: KernelChoice = None
+    chunks: int | str | Pipeline = "auto"
+    wire_dtype: torch.dtype | None = None
+    sizes: Integers | None = None
+    key_sizes: Integers | None = None
+    check: bool = True
+
+    def normalized(self, ranks: int) -> "Options":
+        if not 0 <= self.dropout_p <= 1:
+            raise ValueError(f"dropout_p must be between 0 and 1, got {self.dropout_p}")
+        chunks = self.chunks
+        if chunks != "auto" and not isinstance(chunks, Pipeline):
+            if not isinstance(chunks, int) or chunks < 1:
+                raise ValueError(f'chunks must be "auto", a Pipeline or at least 1, got {chunks!r}')
+        if self.wire_dtype is not None and self.wire_dtype not in WIRE_DTYPES:
+            raise ValueError(f"wire_dtype must be one of {WIRE_DTYPES}, got {self.wire_dtype!r}")
+        return self._replace(
+            is_causal=bool(self.is_causal),
+            scale=None if self.scale is None else float(self.scale),
+            dropout_p=float(self.dropout_p),
+            window=_window(self.window),
+            cu_seqlens=_boundaries(self.cu_seqlens),
+            replicated=_counts("replicated", self.replicated, 2),
+            sizes=None if self.sizes is None else _counts("sizes", self.sizes, ranks),
+            key_sizes=None
+            if self.key_sizes is None
+            else _counts("key_sizes", self.key_sizes, ranks),
+        )
+
+
+def _counts(name: str, values: Any, length: int | None = None) -> tuple[int, ...]:
+    if isinstance(values, Tensor):
+        if not values.is_cpu:
+            raise ValueError(f"{name} must be a list or a CPU tensor, but is on {values.device}")
+        values = values.tolist()
+    try:
+        counts = tuple(map(operator.index, values))
+    except TypeError:
+        raise ValueError(f"{name} must be a sequence of integers, got {values!r}") from None
+    if min(counts, default=0) < 0 or length not in (None, len(counts)):
+        raise ValueError(f"{name} must be {length or 'all'} integers >= 0, got {list(counts)}")
+    return counts
+
+
+def _window(window: Any) -> tuple[int | None, ...] | None:
+    """None or FlashAttention's -1 leaves a side unbounded."""
+    if window is None:
+        return None
+    if not isinstance(window, Sequence) or len(window) != 2:
+        raise ValueError(f"window must be a pair (left, right), got {window!r}")
+    sides = tuple(None if side in (None, -1) else _counts("window", [side])[0] for side in window)
+    return None if sides == (None, None) else sides
+
+
+def _boundaries(cu_seqlens: Integers | None) -> tuple[int, ...] | None:
+    if cu_seqlens is None:
+        return None
+    edges = _counts("cu_seqlens", cu_seqlens)
+    if edges[:1] != (0,) or any(a > b for a, b in pairwise(edges)):
+        raise ValueError(f"cu_seqlens must start at 0 and never fall, got {list(edges)}")
+    return edges
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that SDPA would cast `tensor` to."""
+    device = tensor.device.type
+    if tensor.dtype in FLOAT_DTYPES[:3] and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def check_tensors(
+    inputs: Inputs[Tensor, Tensor | None], dtype: torch.dtype, autocast: bool
+) -> None:
+    q, k, v, mask, sinks = inputs
+    for name, tensor in zip(inputs._fields, inputs, strict=True):
+        if tensor is None and name not in "qkv":
+            continue
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.device != q.device:
+            raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
+
+    if (
+        not q.dim() == k.dim() == v.dim() == 4
+        or k.shape[:3] != v.shape[:3]
+        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+        or 0 in (*q.shape[2:], *v.shape[2:])
+        or q.shape[2] % k.shape[2]
+    ):
+        raise ValueError(
+            "q, k and v must be [B, s, H, D], [B, t, Hkv, D] and [B, t, Hkv, Dv], with H a multiple "
+            f"of Hkv, got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    castable = FLOAT_DTYPES[:3] if autocast and dtype != torch.float64 else (dtype,)
+    if dtype not in FLOAT_DTYPES or any(x.dtype not in castable for x in (q, k, v)):
+        raise ValueError(
+            f"q, k and v must share one of {FLOAT_DTYPES}, got {q.dtype}, {k.dtype} and {v.dtype}"
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, *castable):
+        raise ValueError(f"attn_mask must be bool, float32 or {dtype}, got {mask.dtype}")
+    if sinks is not None and (sinks.shape != q.shape[2:3] or sinks.dtype not in FLOAT_DTYPES):
+        raise ValueError(
+            f"sinks must be one float for each of the {q.shape[2]} heads, "
+            f"got {sinks.dtype} {list(sinks.shape)}"
+        )

@@ -1,0 +1,225 @@
+"""The one schedule: a plan's steps run forward, and the same steps run in reverse for backward.
+
+No autograd happens in here, so every rank issues its collectives in the plan's order.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.agreement import agree
+from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
+from seqweave.attention.call import Call
+from seqweave.attention.exchange import Exchange, at_least_fp32, routes
+from seqweave.attention.kernels.base import KernelResult
+from seqweave.attention.local import LocalAttention
+from seqweave.attention.masks import four_dimensional, tile_slice
+from seqweave.attention.options import Inputs
+from seqweave.attention.tracing import traced
+from seqweave.plan.messages import Message
+from seqweave.plan.steps import Attend, Start, Wait
+from seqweave.plan.tiles import Tile
+from seqweave_ops.packing import Tensors
+
+NO_ADDS = False, False, False
+
+
+class Saved(NamedTuple):
+    """What backward needs, in the order of the steps that made it."""
+
+    slabs: list[Tensor]
+    outputs: list[tuple[Tensor, Tensor | None]]
+    kernel_tensors: list[tuple[Tensor, ...]]
+    kernel_memos: list[Any]
+
+
+def forward(call: Call, inputs: Inputs[Tensor, Tensor | None]) -> tuple[Tensor, Saved]:
+    q, k, v, mask, sinks = inputs
+    plan, training = call.plan, any(call.needs_grad)
+    route = routes(plan, call.dtype, call.wire_dtype)
+    exchange, local, guard = (
+        Exchange(call.group, call.device),
+        LocalAttention(call, mask),
+        _Guard(call),
+    )
+    slabs: dict[Message, Tensors] = {}
+    results = {m: OutputSlab(route[m], m in plan.merged, call.device) for m in plan.outbound}
+    saved = Saved([], [], [], [])
+    output = q.new_empty(*q.shape[:3], v.shape[3], dtype=call.dtype)
+
+    def attend(tile: Tile) -> None:
+        result = local.forward(tile, *_operands(tile, slabs))
+        results[tile.out.message].add(tile.out, tile.partial, result.out, result.lse)
+        if training:
+            saved.kernel_tensors.append(result.saved)
+            saved.kernel_memos.append(result.memo)
+        for message in {tile.q.message, tile.kv.message}:
+            if plan.last_use[message] is tile:
+                del slabs[message]
+
+    def receive(message: Message) -> None:
+        slab = exchange.receive_slab(route[message])
+        slabs[message] = route[message].views(slab)
+        if training:
+            saved.slabs.append(slab)
+
+    def send_back(message: Message) -> None:
+        out, lse = results.pop(message).finish(_of_heads(sinks, message, plan.rank))
+        exchange.send_to_owners(route[message], (out, None, None))
+        if training:
+            saved.outputs.append((out, lse))
+
+    for step in plan.steps:
+        match step:
+            case Start(message) if message.inbound:
+                exchange.send_to_workers(route[message], (q, k, v))
+            case Wait(message) if message.inbound:
+                receive(message)
+            case Attend(tiles):
+                with traced("attend", str(tiles[0].out.message.chunk)), guard.kernel_calls():
+                    for tile in () if guard.failure else tiles:
+                        attend(tile)
+            case Start(message):
+                send_back(message)
+            case Wait(message):
+                exchange.receive_into(route[message], (output, None, None), NO_ADDS)
+    guard.close()
+    return output, saved
+
+
+def backward(
+    call: Call, saved: Saved, grad: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> Inputs[Tensor | None, Tensor | None]:
+    plan, needs = call.plan, call.needs_grad
+    forward_route = routes(plan, call.dtype, call.wire_dtype)
+    route = routes(plan, call.dtype, call.wire_dtype, needs[:3])
+    exchange, local, guard = (
+        Exchange(call.group, call.device),
+        LocalAttention(call, mask),
+        _Guard(call),
+    )
+    slabs = {m: forward_route[m].views(x) for m, x in zip(plan.inbound, saved.slabs, strict=True)}
+    sent = [s.message for s in plan.steps if isinstance(s, Start) and not s.message.inbound]
+    outputs = dict(zip(sent, saved.outputs, strict=True))
+    kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
+    sums = {message: GradientSlab(route[message], call.device) for message in plan.inbound}
+    output_grads: dict[Message, Tensor] = {}
+    shared = plan.kv_sharers > 1
+    dq, dk, dv = (_input_gradient(call, index) for index in range(3))
+    dmask, dsinks = (
+        torch.zeros(x.shape, dtype=at_least_fp32(x.dtype), device=x.device)
+        if x is not None and need
+        else None
+        for x, need in zip((mask, sinks), needs[3:], strict=True)
+    )
+
+    def receive(message: Message) -> None:
+        dout = route[message].views(exchange.receive_slab(route[message]))[0]
+        if dout is None:
+            return
+        output_grads[message] = dout
+        if (total := _of_heads(dsinks, message, plan.rank)) is not None:
+            (out, lse), logits = outputs[message], _of_heads(sinks, message, plan.rank)
+            assert lse is not None and logits is not None
+            total -= ((logits - lse).exp() * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
+
+    def attend(tile: Tile) -> None:
+        out, lse = outputs[tile.out.message]
+        result = KernelResult(
+            select(out, tile.out),
+            None if lse is None else select(lse, tile.out),
+            *kernel_state.pop(),
+        )
+        dout = select(output_grads[tile.out.message], tile.out)
+        *grads, tile_dmask = local.backward(tile, dout, *_operands(tile, slabs), result)
+        for index, region in enumerate((tile.q, tile.kv, tile.kv)):
+            sums[region.message].add(index, region, grads[index])
+        if dmask is not None and tile_dmask is not None:
+            part = tile_slice(four_dimensional(dmask), tile)
+            part += tile_dmask.sum_to_size(part.shape)
+        if plan.first_use[tile.out.message] is tile:
+            del output_grads[tile.out.message]
+
+    for step in reversed(plan.steps):
+        match step:
+            case Wait(message) if not message.inbound:
+                exchange.send_to_workers(route[message], (grad, None, None))
+            case Start(message) if not message.inbound:
+                receive(message)
+            case Attend(tiles):
+                with traced("attend", f"grad {tiles[0].out.message.chunk}"), guard.kernel_calls():
+                    for tile in () if guard.failure else reversed(tiles):
+                        attend(tile)
+            case Wait(message):
+                exchange.send_to_owners(route[message], sums.pop(message).finish())
+            case Start(message):
+                exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
+    guard.close()
+    return Inputs(dq, dk, dv, dmask, dsinks)
+
+
+def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:
+    q, (_, k, v) = slabs[tile.q.message][0], slabs[tile.kv.message]
+    assert q is not None and k is not None and v is not None
+    return select(q, tile.q), select(k, tile.kv), select(v, tile.kv)
+
+
+def _of_heads(per_head: Tensor | None, message: Message, rank: int) -> Tensor | None:
+    heads = message.slabs[rank].q_heads
+    return None if per_head is None else per_head[heads.start : heads.stop]
+
+
+def _input_gradient(call: Call, index: int) -> Tensor | None:
+    """Room for the gradient of q, k or v, zeroed only where unpacking will not overwrite it."""
+    if not call.needs_grad[index]:
+        return None
+    plan, dtype = call.plan, call.input_dtypes[index]
+    problem = plan.problem
+    sharding, heads = (
+        (problem.keys, problem.kv_heads) if index else (problem.queries, problem.heads)
+    )
+    rows = sharding.lead + sharding.sizes[plan.rank] + sharding.trail
+    shape = problem.batch, rows, heads, problem.widths[index]
+    if index and plan.kv_sharers > 1:
+        wide = at_least_fp32(dtype) if plan.kv_sharers > 2 else dtype
+        return torch.zeros(shape, dtype=wide, device=call.device)
+    grad = torch.empty(shape, dtype=dtype, device=call.device)
+    # A rank's copy of the replicated rows feeds only its own heads.
+    if sharding.lead or sharding.trail:
+        grad[:, : sharding.lead] = 0
+        grad[:, rows - sharding.trail :] = 0
+    return grad
+
+
+class _Guard:
+    """Turns a failure of the caller's kernel on some ranks into an error on all of them.
+
+    The failing rank skips its remaining tiles but finishes the exchange, so that none is left waiting.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.failure: Exception | None = None
+
+    @contextmanager
+    def kernel_calls(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._call.foreign_kernel:
+                raise
+            self.failure = error
+
+    def close(self) -> None:
+        call, failure = self._call, self.failure
+        error = failure and f"kernel {call.kernel.name!r} failed: {failure}"
+        try:
+            if call.foreign_kernel and call.checks and call.group is not None:
+                agree(call.group, "attention", {}, error=error)
+            elif error:
+                raise ValueError(error)
+        except ValueError as agreed:
+            raise agreed from failure

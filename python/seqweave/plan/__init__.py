@@ -1,0 +1,1 @@
+"""Who computes what, what travels, and in which order. Pure integers: no tensor, no group."""

@@ -1,0 +1,194 @@
+"""Predict a plan's time by replaying its steps, and search for the fastest pipeline."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from seqweave.plan.messages import Message
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.shards import Sharding, count, shard_sizes
+from seqweave.plan.steps import Attend, Plan, Start, make_plan
+from seqweave.plan.tiles import Tile
+from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
+
+BACKWARD_WORK = 2.5  # five matrix products against forward's two
+# The share of time worth paying to hold only one chunk's buffers rather than all.
+MEMORY_WEIGHT = 0.04
+
+
+class Machine(NamedTuple):
+    """One rank's device and link. Rates are per second and times in seconds."""
+
+    flops: float  # of the attention kernel when it fills the device
+    link: float  # bytes that a rank sends, while receiving as many
+    latency: float  # of one all-to-all
+    copy: float  # bytes packed
+    lanes: int  # threads or multiprocessors
+    lane_rows: int | None  # query rows that one lane takes at a time; None is a whole head
+    call_overhead: float  # device time lost around a pack or a kernel call
+    host_overhead: float  # host time for the same, which a GPU hides while it has work
+
+
+class Setting(NamedTuple):
+    """What matters to the choice besides the problem and the machine."""
+
+    item_bytes: int
+    wire_bytes: int
+    training: bool
+    may_cut_rows: bool = True
+    may_cut_keys: bool = True
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    compute: float
+    wire: float
+    memory: float  # peak elements in buffers
+
+
+def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = False) -> Prediction:
+    """Replay one pass on one compute stream and one first-in, first-out link."""
+    problem, clock, link_free, compute, wire, calls = plan.problem, 0.0, 0.0, 0.0, 0.0, 0.0
+    arrives: dict[Message, float] = {}
+    held = peak = 0
+    for step in reversed(plan.steps) if backward else plan.steps:
+        if isinstance(step, Attend):
+            for tile in step.tiles:
+                seconds = _tile_seconds(tile, problem, machine) * (BACKWARD_WORK if backward else 1)
+                # A merge reads and writes the result again, in at least fp32.
+                merged = tile.partial * 4 * len(tile.band.rows) * len(tile.heads) * problem.batch
+                weight = 2 if tile.partial else 1
+                clock += seconds + weight * machine.call_overhead
+                clock += 2 * merged * problem.widths[2] / machine.copy
+                compute += seconds
+                calls += weight
+            continue
+        message = step.message
+        size = _slab_elements(message, plan)
+        starting = isinstance(step, Start) != backward
+        held += size if starting else -size
+        peak = max(peak, held)
+        if not starting:
+            clock = max(clock, arrives[message])
+            continue
+        weight = 3 if message.remote else 1
+        clock += weight * machine.call_overhead + size * setting.item_bytes / machine.copy
+        calls += weight
+        arrives[message] = clock
+        if message.remote:
+            seconds = max(message.traffic(plan.rank, problem)) * setting.wire_bytes / machine.link
+            arrives[message] = link_free = max(link_free, clock + machine.latency) + seconds
+            wire += seconds
+    return Prediction(max(clock, calls * machine.host_overhead), compute, wire, peak)
+
+
+def _slab_elements(message: Message, plan: Plan) -> int:
+    slab, (q, k, v) = message.slabs[plan.rank], plan.problem.widths
+    width = len(slab.q_heads) * (q if message.inbound else v) + len(slab.kv_heads) * (k + v)
+    return count(slab.rows) * plan.problem.batch * width
+
+
+def _tile_seconds(tile: Tile, problem: Problem, machine: Machine) -> float:
+    heads = problem.batch * len(tile.heads)
+    flops = 2 * heads * tile.band.area * (problem.widths[0] + problem.widths[2])
+    items = heads * (-(-len(tile.band.rows) // machine.lane_rows) if machine.lane_rows else 1)
+    # On average half the lanes idle through the last wave, and all but `items` through a lone one.
+    busy = items / max(machine.lanes, items + (machine.lanes - 1) / 2)
+    return flops / machine.flops / busy
+
+
+def slowest(problem: Problem, pipeline: Pipeline, machine: Machine, setting: Setting) -> Prediction:
+    """The passes that `setting` asks for, on the slower of the first and the last rank."""
+    symmetric = problem.heads % problem.ranks == 0 and problem.pattern.high is None
+    totals = []
+    for rank in {0} if symmetric else {0, problem.ranks - 1}:
+        plan = make_plan(problem, pipeline, rank, native_windows=True)
+        passes = [
+            predict(plan, machine, setting, back) for back in (False, True)[: 1 + setting.training]
+        ]
+        totals.append(Prediction(*map(sum, zip(*passes, strict=True))))
+    return max(totals)
+
+
+def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
+    if problem.ranks == 1 or not problem.batch or not problem.pattern.area(problem.queries.total):
+        return Pipeline()
+    return _search(_typical(problem), machine, setting)
+
+
+def _typical(problem: Problem) -> Problem:
+    """A rounded problem of about the same cost, so that a new length rarely means a new search."""
+
+    def rounded(value: int) -> int:
+        step = 1 << max(0, value.bit_length() - 3)
+        return (value + step // 2) // step * step
+
+    def even(total: int) -> Sharding:
+        return Sharding(tuple(shard_sizes(rounded(total), problem.ranks)))
+
+    queries, keys, pattern = even(problem.queries.total), even(problem.keys.total), problem.pattern
+    low, high = pattern.low, pattern.high
+    if pattern.documents is not None:
+        low, high = -rounded(pattern.area(pattern.rows) // pattern.rows), 0
+    return replace(
+        problem, queries=queries, keys=keys, pattern=Pattern(queries.total, keys.total, low, high)
+    )
+
+
+@lru_cache(maxsize=256)
+def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
+    """Walk downhill, one kind of change at a time."""
+    serial = slowest(problem, Pipeline(), machine, setting)
+
+    @cache
+    def score(pipeline: Pipeline) -> float:
+        predicted = slowest(problem, pipeline, machine, setting)
+        return predicted.seconds * (1 + MEMORY_WEIGHT * predicted.memory / max(1, serial.memory))
+
+    best, previous = Pipeline(), None
+    while best != previous:
+        previous = best
+        for moves in _depths, _edges, _lookaheads:
+            best = min((best, *moves(best, problem, setting)), key=score)
+    return best
+
+
+def _depths(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
+    heads = -(-problem.heads // problem.ranks)
+    can_share = setting.may_cut_rows and problem.heads % problem.ranks != 0
+    for chunks in sorted({min(heads, depth) for depth in (1, 2, 3, 4, 6, 8, 12, 16)}):
+        for taper in (False, True)[: 1 + (3 <= chunks < heads)]:
+            for share in (False, True)[: 1 + can_share]:
+                yield replace(start, chunks=chunks, taper=taper, share_heads=share)
+
+
+def _edges(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
+    if not setting.may_cut_rows:
+        return
+    depth = start.chunks + start.share_heads
+    for first in range(min(depth, 4) + 1 if setting.may_cut_keys else 1):
+        yield replace(start, first=first)
+    for last in range(min(depth, 2) + 1):
+        yield replace(start, last=last)
+    for parts in 2, 3, 4:
+        yield replace(start, parts=parts, first=max(start.first, setting.may_cut_keys), last=1)
+
+
+def _lookaheads(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
+    return (replace(start, ahead=ahead) for ahead in (1, 2, 3))
+
+
+def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
+    """What an integer `chunks` means: that many chunks of heads, or of rows once heads run out."""
+    if chunks == 1 or not setting.may_cut_rows:
+        return Pipeline(chunks)
+    parts = -(-chunks // -(-problem.heads // problem.ranks))
+    edge = int(parts > 1)
+    return Pipeline(
+        chunks,
+        share_heads=problem.heads % problem.ranks != 0,
+        first=edge * setting.may_cut_keys,
+        last=edge,
+        parts=min(max(parts, 2), MAX_PARTS),
+    )

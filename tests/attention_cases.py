@@ -1,0 +1,245 @@
+"""A call of attention described by a few numbers, and its comparison with one process."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+import torch
+
+import seqweave as sw
+
+
+@dataclass(frozen=True)
+class Case:
+    sizes: tuple
+    heads: int = 4
+    kv_heads: int | None = None
+    batch: int = 1
+    width: int = 8
+    value_width: int | None = None
+    key_sizes: tuple | None = None
+    mask_shape: tuple | None = None
+    mask_kind: str = "bool"  # or "bias", or "learned"
+    sinks: bool = False
+    frozen: tuple = ()
+    layout: str = "contiguous"  # or "fused", "transposed", "strided"
+    dtype: torch.dtype = torch.float64
+    device: str = "cpu"
+    seed: int = 0
+    options: dict = field(default_factory=dict)
+
+    def but(self, **options):
+        return replace(self, options={**self.options, **options})
+
+    def held(self, rank, keys=False):
+        """Indices into the whole sequence of the rows that `rank` holds."""
+        sizes = (keys and self.key_sizes) or self.sizes
+        lead, trail = self.options.get("replicated", (0, 0))
+        start, end = lead + sum(sizes[:rank]), lead + sum(sizes)
+        return [*range(lead), *range(start, start + sizes[rank]), *range(end, end + trail)]
+
+    def whole_inputs(self):
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def normal(*shape):
+            return torch.randn(shape, generator=generator).to(self.device, self.dtype)
+
+        extra = sum(self.options.get("replicated", (0, 0)))
+        rows, keys = sum(self.sizes) + extra, sum(self.key_sizes or self.sizes) + extra
+        kv_heads = self.kv_heads or self.heads
+        inputs = {
+            "q": normal(self.batch, rows, self.heads, self.width),
+            "k": normal(self.batch, keys, kv_heads, self.width),
+            "v": normal(self.batch, keys, kv_heads, self.value_width or self.width),
+        }
+        if self.mask_shape is not None:
+            bias = normal(*self.mask_shape)
+            inputs["attn_mask"] = bias > 0 if self.mask_kind == "bool" else bias
+        if self.sinks:
+            inputs["sinks"] = normal(self.heads)
+        return inputs
+
+    def trains(self, name):
+        return name not in self.frozen and (name != "attn_mask" or self.mask_kind == "learned")
+
+    def loss_weights(self, rank):
+        generator = torch.Generator().manual_seed(self.seed + 1 + rank)
+        shape = self.batch, len(self.held(rank)), self.heads, self.value_width or self.width
+        return torch.randn(shape, generator=generator).to(self.device, self.dtype)
+
+    def local_inputs(self, rank):
+        inputs = self.whole_inputs()
+        for name in "qkv":
+            inputs[name] = inputs[name][:, self.held(rank, keys=name != "q")]
+        inputs.update(zip("qkv", _laid_out(self.layout, *map(inputs.get, "qkv")), strict=True))
+        return {name: x.requires_grad_(self.trains(name)) for name, x in inputs.items()}
+
+
+def _laid_out(layout, q, k, v):
+    if layout == "fused" and q.shape[1] == k.shape[1]:
+        flat = [x.flatten(2) for x in (q, k, v)]
+        parts = torch.cat(flat, dim=2).split([x.shape[2] for x in flat], dim=2)
+        return [part.unflatten(2, x.shape[2:]) for part, x in zip(parts, (q, k, v), strict=True)]
+    if layout == "transposed":
+        return [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)]
+    if layout == "strided":
+        return [torch.stack([x, x], dim=-1)[..., 1] for x in (q, k, v)]
+    return q, k, v
+
+
+def dense_attention(
+    q,
+    k,
+    v,
+    attn_mask=None,
+    sinks=None,
+    is_causal=False,
+    scale=None,
+    window=None,
+    cu_seqlens=None,
+    **_,
+):
+    """The definition, with every score written out."""
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) * (
+        q.shape[3] ** -0.5 if scale is None else scale
+    )
+    row = torch.arange(q.shape[1], device=q.device)[:, None]
+    key = torch.arange(k.shape[1], device=q.device)
+    seen = (key <= row) | (not is_causal)
+    left, right = window or (None, None)
+    if left is not None:
+        seen = seen & (key >= row - left)
+    if right is not None:
+        seen = seen & (key <= row + right)
+    if cu_seqlens is not None:
+        edges = torch.as_tensor(cu_seqlens, device=q.device)
+        seen = seen & ((row[..., None] >= edges).sum(-1) == (key[:, None] >= edges).sum(-1))
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        seen = seen & attn_mask
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    # A far-off sink stands in for none, and makes a row that sees no key come out as zeros.
+    sinks = q.new_full(q.shape[2:3], -3e4) if sinks is None else sinks
+    sink_scores = sinks[:, None, None].expand(*scores.shape[:3], 1)
+    weights = torch.cat([scores.masked_fill(~seen, -torch.inf), sink_scores], dim=-1).softmax(-1)
+    return torch.einsum("bhij,bjhd->bihd", weights[..., :-1], v)
+
+
+def run_on_rank(group, case, attend=sw.attention):
+    """This rank's output and gradients, by name."""
+    rank = 0 if group is None else group.rank()
+    inputs = case.local_inputs(rank)
+    before = {name: x.detach().clone() for name, x in inputs.items()}
+    out = attend(**inputs, group=group, **case.options)
+    if any(x.requires_grad for x in inputs.values()):
+        out.backward(case.loss_weights(rank))
+    assert all(torch.equal(inputs[name], x) for name, x in before.items()), "an input changed"
+    results = {"out": out.detach()} | {n: x.grad for n, x in inputs.items() if x.requires_grad}
+    return {name: x.cpu() for name, x in results.items()}
+
+
+def run_all_on_rank(group, cases, attend=sw.attention):
+    return [run_on_rank(group, case, attend) for case in cases]
+
+
+def one_process(case, attend=dense_attention, dtype=torch.float64):
+    """The output, and the gradients of the sum of all ranks' losses."""
+    inputs = {
+        name: (x.to(dtype) if x.is_floating_point() else x).requires_grad_(case.trains(name))
+        for name, x in case.whole_inputs().items()
+    }
+    out = attend(**inputs, **case.options)
+    if out.requires_grad:
+        ranks = range(len(case.sizes))
+        sum((out[:, case.held(r)] * case.loss_weights(r)).sum() for r in ranks).backward()
+    results = {"out": out.detach()} | {n: x.grad for n, x in inputs.items() if x.requires_grad}
+    return {name: x.double().cpu() for name, x in results.items()}
+
+
+def joined(case, by_rank, expected):
+    """The ranks' results as whole tensors. What several ranks hold has the sum of their gradients."""
+    whole = {name: torch.zeros_like(x) for name, x in expected.items()}
+    for rank, results in enumerate(by_rank):
+        assert results.keys() == expected.keys()
+        for name, x in results.items():
+            if name == "out":
+                whole[name][:, case.held(rank)] = x.double()
+            elif name in "qkv":
+                whole[name][:, case.held(rank, keys=name != "q")] += x
+            else:
+                whole[name] += x
+    return whole
+
+
+def assert_matches(case, by_rank, tolerance=1e-9, attend=dense_attention):
+    expected = one_process(case, attend)
+    close = {"atol": tolerance, "rtol": tolerance, "msg": lambda message: f"{message}\n{case}"}
+    torch.testing.assert_close(joined(case, by_rank, expected), expected, **close)
+    for rank, results in enumerate(by_rank):
+        assert results["out"].dtype == case.dtype
+        torch.testing.assert_close(
+            results["out"].double(), expected["out"][:, case.held(rank)], **close
+        )
+
+
+def check(pool, *cases, backend="native", tolerance=1e-9, attend=sw.attention):
+    by_rank = pool.run(run_all_on_rank, cases, attend, backend=backend, timeout=300)
+    for case, results in zip(cases, zip(*by_rank, strict=True), strict=True):
+        assert_matches(case, results, tolerance)
+
+
+def random_pipeline(draw):
+    return sw.Pipeline(
+        chunks=draw.randint(1, 5),
+        ahead=draw.randint(1, 3),
+        taper=draw.random() < 0.3,
+        share_heads=draw.random() < 0.6,
+        first=draw.randint(0, 3),
+        last=draw.randint(0, 3),
+        parts=draw.randint(2, 4),
+    )
+
+
+def random_case(seed, ranks):
+    draw = random.Random(seed * 100 + ranks)
+
+    def sometimes(chance, value, otherwise=None):
+        return value if draw.random() < chance else otherwise
+
+    def lengths():
+        return tuple(draw.choice([0, 1, 2, 3, 4, 5, 7]) for _ in range(ranks))
+
+    kv_heads = draw.randint(1, 5)
+    heads = kv_heads * draw.choice([1, 1, 2, 3])
+    sizes, key_sizes, batch = lengths(), sometimes(0.2, lengths()), draw.choice([1, 1, 2, 3])
+    replicated = sometimes(0.3, (draw.randint(0, 3), draw.randint(0, 3)), (0, 0))
+    rows, keys = sum(sizes + replicated), sum((key_sizes or sizes) + replicated)
+    sides = [None, 0, 1, 2, 5]
+    options = {
+        "is_causal": draw.random() < 0.4,
+        "scale": sometimes(0.3, 0.7),
+        "window": sometimes(0.3, (draw.choice(sides), draw.choice(sides))),
+        "replicated": replicated,
+        "chunks": sometimes(0.7, random_pipeline(draw), draw.choice(["auto", 1, 2, 3, 9])),
+    }
+    if batch == 1 and key_sizes is None and draw.random() < 0.4:
+        options["cu_seqlens"] = [0, *sorted(draw.randint(0, rows) for _ in range(3)), rows]
+    if draw.random() < 0.3:
+        options |= {"sizes": sizes, "key_sizes": key_sizes, "check": draw.random() < 0.3}
+    mask_shape = tuple(draw.choice([1, n, n]) for n in (batch, heads, rows, keys))
+    return Case(
+        sizes,
+        heads,
+        kv_heads,
+        batch,
+        width=draw.choice([3, 8]),
+        value_width=sometimes(0.3, draw.choice([4, 16])),
+        key_sizes=key_sizes,
+        mask_shape=sometimes(0.4, mask_shape[draw.choice([0, 0, 2]) :]),
+        mask_kind=draw.choice(["bool", "bool", "bias", "learned"]),
+        sinks=draw.random() < 0.25,
+        frozen=tuple(name for name in ("q", "k", "v", "sinks") if draw.random() < 0.15),
+        layout=draw.choice(["contiguous", "fused", "transposed", "strided"]),
+        seed=seed,
+        options=options,
+    )
