@@ -22,13 +22,21 @@ inline at::Tensor flat(const at::Tensor& buffer) {
 // Backends refuse some dtypes, such as float8, but all of them move bytes.
 inline at::Tensor bytes(const at::Tensor& buffer) { return flat(buffer).view(at::kByte); }
 
-inline void check_contiguous(const std::string& name, const at::Tensor& buffer) {
+// For reductions, which NCCL does not do on complex numbers.
+inline at::Tensor numbers(const at::Tensor& buffer) {
+  return flat(buffer).view(c10::toRealValueType(buffer.scalar_type()));
+}
+
+inline void check_layout(const std::string& name, const at::Tensor& buffer) {
   if (!buffer.is_contiguous()) throw std::invalid_argument(name + " must be contiguous");
+  if (buffer.is_conj() || buffer.is_neg()) {
+    throw std::invalid_argument(name + " must not be a lazily conjugated or negated view");
+  }
 }
 
 inline void check_pair(const at::Tensor& recv, const at::Tensor& send) {
-  check_contiguous("recv", recv);
-  check_contiguous("send", send);
+  check_layout("recv", recv);
+  check_layout("send", send);
   if (recv.dtype() != send.dtype() || recv.device() != send.device()) {
     throw std::invalid_argument("recv and send must have the same dtype and device");
   }

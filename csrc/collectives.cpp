@@ -63,7 +63,7 @@ std::unique_ptr<Handle> reduce_scatter(ProcessGroup& group, const at::Tensor& re
   check_pair(recv, send);
   check_size("send", send, recv.numel() * group.getSize());
   if (direct || group.getBackend(recv.device().type())->getBackendName() != "gloo") {
-    at::Tensor output = flat(recv), input = flat(send);
+    at::Tensor output = numbers(recv), input = numbers(send);
     return std::make_unique<Handle>((group.*kReduceScatter)(output, input, {}), recv, send);
   }
   // gloo's own is an all-reduce in disguise, and never reports that it has completed.
@@ -73,10 +73,13 @@ std::unique_ptr<Handle> reduce_scatter(ProcessGroup& group, const at::Tensor& re
 
 std::unique_ptr<Handle> all_reduce(ProcessGroup& group, const at::Tensor& buffer,
                                    const std::string& op) {
-  check_contiguous("buffer", buffer);
+  check_layout("buffer", buffer);
   c10d::AllreduceOptions options;
   options.reduceOp = reduce_op(op);
-  std::vector<at::Tensor> tensors{flat(buffer)};
+  if (buffer.is_complex() && op != "sum") {
+    throw std::invalid_argument("a complex buffer can only be summed");
+  }
+  std::vector<at::Tensor> tensors{numbers(buffer)};
   return std::make_unique<Handle>(group.allreduce(tensors, options), buffer, buffer);
 }
 

@@ -56,6 +56,11 @@ def _reduce(group, device):
                 buffer = inputs[rank].to(device, copy=True)
                 assert transport.all_reduce(group, buffer, name).wait() is buffer
                 assert _same_bits(buffer, op(inputs, 0).to(dtype)), (dtype, width, name)
+    send = torch.full((size,), 1 + 2j, device=device)
+    for direct in (False, True):
+        handle = transport.reduce_scatter(group, send.new_empty(1), send, direct)
+        assert handle.wait().tolist() == [size * (1 + 2j)]
+    assert transport.all_reduce(group, send, "sum").wait().tolist() == [size * (1 + 2j)] * size
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -170,6 +175,9 @@ def _refusals(group):
         (transport.reduce_scatter, two, two),
         (transport.all_reduce, four[::2], "sum"),
         (transport.all_reduce, two, "mean"),
+        (transport.all_reduce, (two * 1j).conj(), "sum"),
+        (transport.all_reduce, (two[:1] * 1j).conj().imag, "sum"),
+        (transport.all_reduce, two * 1j, "product"),
     ]
     messages = []
     for collective, *args in calls:

@@ -13,7 +13,8 @@ PYBIND11_MODULE(_native, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
   // Dropping a handle can wait, too.
-  py::class_<Handle>(module, "Handle", py::module_local(), py::release_gil_before_calling_cpp_dtor())
+  py::class_<Handle>(module, "Handle", py::module_local(),
+                     py::release_gil_before_calling_cpp_dtor())
       .def("wait", &Handle::wait, without_gil)
       .def("is_completed", &Handle::is_completed, without_gil);
 

@@ -81,7 +81,7 @@ def reduce_scatter(group: ProcessGroup, recv: Tensor, send: Tensor, direct: bool
     _check_pair(recv, send)
     _check_size("send", send, recv.numel() * group.size())
     if direct or group._get_backend(recv.device).name() != "gloo":
-        work = _reduce_scatter(_flat(recv), _flat(send), group=group, async_op=True)
+        work = _reduce_scatter(_numbers(recv), _numbers(send), group=group, async_op=True)
         return Handle(work, recv, send)
     terms = send.new_empty((group.size(), recv.numel()))
     work = dist.all_to_all_single(_bytes(terms), _bytes(send), group=group, async_op=True)
@@ -89,10 +89,13 @@ def reduce_scatter(group: ProcessGroup, recv: Tensor, send: Tensor, direct: bool
 
 
 def all_reduce(group: ProcessGroup, buffer: Tensor, op: str) -> Handle:
-    _check_contiguous("buffer", buffer)
+    _check_layout("buffer", buffer)
     if op not in _OPS:
         raise ValueError(f"op must be sum, max, min or product, not '{op}'")
-    return Handle(dist.all_reduce(_flat(buffer), _OPS[op], group, async_op=True), buffer, buffer)
+    if buffer.is_complex() and op != "sum":
+        raise ValueError("a complex buffer can only be summed")
+    work = dist.all_reduce(_numbers(buffer), _OPS[op], group, async_op=True)
+    return Handle(work, buffer, buffer)
 
 
 def _flat(buffer: Tensor) -> Tensor:
@@ -104,14 +107,20 @@ def _bytes(buffer: Tensor) -> Tensor:
     return _flat(buffer).view(torch.uint8)
 
 
-def _check_contiguous(name: str, buffer: Tensor) -> None:
+def _numbers(buffer: Tensor) -> Tensor:
+    return _flat(buffer).view(buffer.dtype.to_real())
+
+
+def _check_layout(name: str, buffer: Tensor) -> None:
     if not buffer.is_contiguous():
         raise ValueError(f"{name} must be contiguous")
+    if buffer.is_conj() or buffer.is_neg():
+        raise ValueError(f"{name} must not be a lazily conjugated or negated view")
 
 
 def _check_pair(recv: Tensor, send: Tensor) -> None:
-    _check_contiguous("recv", recv)
-    _check_contiguous("send", send)
+    _check_layout("recv", recv)
+    _check_layout("send", send)
     if recv.dtype != send.dtype or recv.device != send.device:
         raise ValueError("recv and send must have the same dtype and device")
 
