@@ -97,6 +97,7 @@ def _enter_private_network(needed: bool) -> None:
 
 def main() -> None:
     args = _parser().parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
     if ranks < 2:
         sys.exit("an exchange needs at least 2 ranks")

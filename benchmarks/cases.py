@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Literal
 
 import torch
@@ -59,13 +60,19 @@ class Case:
     def ideal_bytes(self, ranks: int, *, narrowed: bool = True) -> int:
         """Bytes that all ranks send in one pass, when each has an even share of the heads.
 
-        Queries and outputs travel once, and a key/value head once to each rank that needs it.
+        Queries and outputs travel at most once, and a rank that shares a head takes its own rows
+        first. A key/value head goes once to each rank that needs it.
         """
-        kv_copies = sum(
-            math.ceil((rank + 1) * self.kv_heads / ranks) - rank * self.kv_heads // ranks
-            for rank in range(ranks)
-        )
-        rows = 2 * (self.heads + kv_copies) * self.tokens * (ranks - 1) // ranks
+        own = Fraction(1, ranks)
+        away = Fraction(0)  # in heads of all tokens, for each of q and the output, or k and v
+        for rank in range(ranks):
+            start, stop = rank * own, (rank + 1) * own
+            for head in range(self.heads):
+                part = min(stop * self.heads, head + 1) - max(start * self.heads, head)
+                away += max(part - own, 0)
+            needed = math.ceil(stop * self.kv_heads) - math.floor(start * self.kv_heads)
+            away += needed * (1 - own)
+        rows = round(2 * away * self.tokens)
         rows += self.text_tokens * self.heads * (ranks - 1)  # Every rank gets the text's output.
         dtype: torch.dtype = getattr(torch, (narrowed and self.wire_dtype) or self.dtype)
         return rows * self.batch * self.head_dim * dtype.itemsize

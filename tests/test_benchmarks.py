@@ -84,9 +84,10 @@ def test_serial_exchange_equals_one_process(ranks, size):
 
 def test_ideal_bytes_send_a_key_head_once_to_each_rank_that_needs_it():
     half_a_head = 32 * 8 * 4
-    for heads, kv_heads, copies in (16, 4, 4), (9, 3, 4), (4, 1, 2):
+    # The ninth head is shared, and each rank attends to its own rows of it.
+    for heads, kv_heads, whole, copies in (16, 4, 16, 4), (9, 3, 8, 4), (4, 1, 4, 2):
         case = replace(TINY, heads=heads, kv_heads=kv_heads)
-        assert case.ideal_bytes(2) == 2 * (heads + copies) * half_a_head
+        assert case.ideal_bytes(2) == 2 * (whole + copies) * half_a_head
     assert replace(TINY, wire_dtype="bfloat16").ideal_bytes(2) == TINY.ideal_bytes(2) // 2
 
 
