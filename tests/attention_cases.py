@@ -157,7 +157,7 @@ def one_process(case, attend=dense_attention, dtype=torch.float64):
 
 
 def joined(case, by_rank, expected):
-    """The ranks' results as whole tensors. What several ranks hold has the sum of their gradients."""
+    """The ranks' results as whole tensors. Gradients of what several hold are summed."""
     whole = {name: torch.zeros_like(x) for name, x in expected.items()}
     for rank, results in enumerate(by_rank):
         assert results.keys() == expected.keys()

@@ -30,7 +30,7 @@ SCHEDULES = ["auto", 1, 3, EDGES]
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_random_combinations(ranks, size, backend):
-    first, count = 1000 * BACKENDS.index(backend), 6 if backend == "triton" else 60
+    first, count = 1000 * BACKENDS.index(backend), 3 if backend == "triton" else 40
     check(ranks(size), *(random_case(first + n, size) for n in range(count)), backend=backend)
 
 

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 from torch.distributed import ProcessGroup
 
 from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
+from seqweave.attention.kernels.base import Kernel
+from seqweave.attention.ops import through_ops
 from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
 from seqweave.attention.passes import AttentionFunction
 from seqweave.group import Group, resolve
@@ -80,7 +83,14 @@ def attention(
         key_sizes,
         check,
     )
-    return _eager(inputs, options, resolve(group))
+    # Selective checkpointing is a dispatch mode, and can only keep what an op returns.
+    watched = torch.compiler.is_compiling() or _len_torch_dispatch_stack() > 0
+    run = _eager
+    if watched:
+        is_plain = callable(kernel) and not isinstance(kernel, Kernel)
+        run = _eager_between_graphs if is_plain else _as_op
+    output: Tensor = run(inputs, options, resolve(group))
+    return output
 
 
 def explain(
@@ -105,6 +115,16 @@ def _eager(
     call = prepare(inputs, options, _context(inputs), group)
     output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
     return output
+
+
+# As torch.compiler.disable, but without importing the compiler in programs that never use it.
+_eager_between_graphs = torch._disable_dynamo(_eager)
+
+
+def _as_op(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
+) -> Tensor:
+    return through_ops(inputs, options, _context(inputs), group, _dropout_seed(options.dropout_p))
 
 
 def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:

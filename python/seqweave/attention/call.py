@@ -27,7 +27,6 @@ class Context(NamedTuple):
     dtype: torch.dtype
     autocast: bool
     needs_grad: Inputs[bool, bool]
-    site: int | None = None  # which call of a compiled graph this is
 
 
 class Call(NamedTuple):
@@ -119,7 +118,8 @@ def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, ra
         length, given = tensor.shape[1] - sum(options.replicated), getattr(options, argument)
         if length < 0:
             raise ValueError(
-                f"replicated={options.replicated} is more than the {tensor.shape[1]} tokens of {name}"
+                f"replicated={options.replicated} is more than the {tensor.shape[1]} tokens "
+                f"of {name}"
             )
         if given is not None and given[rank] != length:
             raise ValueError(
@@ -158,7 +158,6 @@ def _header_fields(
             name for name, needed in zip(inputs._fields, context.needs_grad, strict=True) if needed
         ],
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "which call of the compiled graph this is": context.site,
     }
 
 
@@ -184,8 +183,9 @@ def _problem(
         documents[-1],
     ):
         raise ValueError(
-            f"cu_seqlens ends at {documents[-1]}, so it needs a batch of 1 with that many tokens over "
-            f"all ranks, got a batch of {batch} with {queries.total} queries and {keys.total} keys"
+            f"cu_seqlens ends at {documents[-1]}, so it needs a batch of 1 with that many tokens "
+            f"over all ranks, got a batch of {batch} with {queries.total} queries and "
+            f"{keys.total} keys"
         )
     left, right = options.window or (None, None)
     low, high = None if left is None else -left, 0 if options.is_causal else right

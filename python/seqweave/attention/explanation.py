@@ -52,8 +52,9 @@ class Explanation:
             f"why:       {self._reason()}",
             f"machine:   {machine.flops / 1e9:,.0f} GFLOP/s, link {machine.link / 1e6:,.0f} MB/s "
             f"with {machine.latency * 1e6:,.0f} us latency",
-            f"predicted: {passes} {chosen.seconds * 1e3:.2f} ms (compute {chosen.compute * 1e3:.2f}, "
-            f"wire {chosen.wire * 1e3:.2f}); serial exchange {serial.seconds * 1e3:.2f} ms",
+            f"predicted: {passes} {chosen.seconds * 1e3:.2f} ms "
+            f"(compute {chosen.compute * 1e3:.2f}, wire {chosen.wire * 1e3:.2f}); "
+            f"serial exchange {serial.seconds * 1e3:.2f} ms",
             f"forward:   rank {plan.rank} sends {self.bytes_sent:,} bytes as {call.wire_dtype} "
             f"in {remote} all-to-all(s)",
         ]

@@ -51,9 +51,9 @@ class Options(NamedTuple):
         if not 0 <= self.dropout_p <= 1:
             raise ValueError(f"dropout_p must be between 0 and 1, got {self.dropout_p}")
         chunks = self.chunks
-        if chunks != "auto" and not isinstance(chunks, Pipeline):
-            if not isinstance(chunks, int) or chunks < 1:
-                raise ValueError(f'chunks must be "auto", a Pipeline or at least 1, got {chunks!r}')
+        is_depth = isinstance(chunks, int) and chunks >= 1
+        if not (is_depth or chunks == "auto" or isinstance(chunks, Pipeline)):
+            raise ValueError(f'chunks must be "auto", a Pipeline or at least 1, got {chunks!r}')
         if self.wire_dtype is not None and self.wire_dtype not in WIRE_DTYPES:
             raise ValueError(f"wire_dtype must be one of {WIRE_DTYPES}, got {self.wire_dtype!r}")
         return self._replace(
@@ -131,8 +131,8 @@ def check_tensors(
         or q.shape[2] % k.shape[2]
     ):
         raise ValueError(
-            "q, k and v must be [B, s, H, D], [B, t, Hkv, D] and [B, t, Hkv, Dv], with H a multiple "
-            f"of Hkv, got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+            "q, k and v must be [B, s, H, D], [B, t, Hkv, D] and [B, t, Hkv, Dv], with H a "
+            f"multiple of Hkv, got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
     castable = FLOAT_DTYPES[:3] if autocast and dtype != torch.float64 else (dtype,)
     if dtype not in FLOAT_DTYPES or any(x.dtype not in castable for x in (q, k, v)):

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from seqweave.agreement import agree
 from seqweave.attention import schedule
@@ -84,8 +83,24 @@ class AttentionFunction(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, mask, sinks, *kept = ctx.saved_tensors
         saved = unflatten(kept, ctx.structure)
-        return None, None, *run_backward(ctx.call, saved, grad, mask, sinks)
+        with torch.no_grad():
+            grads = run_backward(ctx.call, saved, grad, mask, sinks)
+        if torch.is_grad_enabled():
+            anchor = grad.new_empty(0, requires_grad=True)
+            return None, None, *(x if x is None else _Final.apply(anchor, x) for x in grads)
+        return None, None, *grads
+
+
+class _Final(torch.autograd.Function):
+    """Refuses a second derivative. `once_differentiable` drops it if `grad` is constant."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, gradient: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise RuntimeError("seqweave.attention has no second derivative")

@@ -1,5 +1,6 @@
 """Measures the link and the device once for each group, so that all ranks plan alike."""
 
+import statistics
 import time
 import weakref
 from collections.abc import Callable
@@ -21,6 +22,7 @@ TYPICAL_CPU = Machine(
     lanes=1,
     lane_rows=None,
     call_overhead=1e-4,
+    message_overhead=6e-4,  # gloo's threads take turns with attention on the same cores
     host_overhead=0,
 )
 TYPICAL_GPU = Machine(
@@ -31,6 +33,7 @@ TYPICAL_GPU = Machine(
     lanes=132,
     lane_rows=128,
     call_overhead=5e-6,
+    message_overhead=1e-5,
     host_overhead=6e-5,
 )
 
@@ -52,49 +55,52 @@ def machine_of(group: ProcessGroup | None, device: torch.device, dtype: torch.dt
 def _measure(
     group: ProcessGroup, device: torch.device, dtype: torch.dtype, typical: Machine
 ) -> Machine:
-    on_cpu, ranks = device.type == "cpu", group.size()
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
             "call attention once before the capture"
         )
-
-    def exchange_seconds(peer_bytes: int) -> float:
-        counts = [0 if peer == group.rank() else peer_bytes for peer in range(ranks)]
-        send, recv = torch.zeros(2, sum(counts), dtype=torch.uint8, device=device)
-        transport = backend.transport()
-        return _seconds(
-            lambda: transport.all_to_all(group, recv, send, counts, counts).wait(), device
-        )
-
-    peer_bytes = (2**20 if on_cpu else 2**25) // (ranks - 1) // 16 * 16
-    latency = exchange_seconds(16)
-    transfer = exchange_seconds(peer_bytes)
-    link = peer_bytes * (ranks - 1) / max(transfer - latency, transfer / 2)
-
-    if on_cpu:
-        lanes = heads = torch.get_num_threads()
-        tokens, width = 768, 64
-    else:
-        lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
-        heads, tokens, width = (32, 4096, 128) if dtype.itemsize == 2 else (4, 2048, 128)
-    q = torch.full((1, heads, tokens, width), 0.1, dtype=dtype, device=device)
-    flops = (
-        4 * q.numel() * tokens / _seconds(lambda: F.scaled_dot_product_attention(q, q, q), device)
-    )
-
-    flops, link, latency, lanes = map(
-        min, zip(*share(group, [flops, link, latency, lanes]), strict=True)
-    )
+    own = [*_link(group, device), *_kernel(device, dtype)]
+    link, latency, flops, lanes = map(min, zip(*share(group, own), strict=True))
     return typical._replace(flops=flops, link=link, latency=latency, lanes=lanes)
 
 
-def _seconds(action: Callable[[], object], device: torch.device) -> float:
-    """The best of three; the first also pays for connections and for ranks that come late."""
+def _link(group: ProcessGroup, device: torch.device) -> tuple[float, float]:
+    """Bytes a second, and seconds of latency."""
+    ranks, transport = group.size(), backend.transport()
+
+    def seconds(peer_bytes: int) -> float:
+        counts = [0 if peer == group.rank() else peer_bytes for peer in range(ranks)]
+        send, recv = torch.zeros(2, sum(counts), dtype=torch.uint8, device=device)
+        times = _times(
+            lambda: transport.all_to_all(group, recv, send, counts, counts).wait(), device
+        )
+        return statistics.median(times)  # a rank that comes late sees a link that is too fast
+
+    peer_bytes = (2**20 if device.type == "cpu" else 2**25) // (ranks - 1) // 16 * 16
+    latency, transfer = seconds(16), seconds(peer_bytes)
+    return peer_bytes * (ranks - 1) / max(transfer - latency, transfer / 2), latency
+
+
+def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
+    """Operations a second, and how many lanes share them."""
+    if device.type == "cpu":
+        lanes = torch.get_num_threads()
+        shape = 1, lanes, 768, 64
+    else:
+        lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
+        shape = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128)
+    q = torch.full(shape, 0.1, dtype=dtype, device=device)
+    seconds = min(_times(lambda: F.scaled_dot_product_attention(q, q, q), device))
+    return 4 * q.numel() * shape[2] / seconds, lanes
+
+
+def _times(action: Callable[[], object], device: torch.device) -> list[float]:
+    """Of three runs, after one that pays for connections and warm-up."""
     times = []
-    for _ in range(3):
+    for _ in range(4):
         start = time.perf_counter()
         action()
         torch.get_device_module(device).synchronize(device)
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times[1:]

@@ -197,7 +197,7 @@ def _input_gradient(call: Call, index: int) -> Tensor | None:
 class _Guard:
     """Turns a failure of the caller's kernel on some ranks into an error on all of them.
 
-    The failing rank skips its remaining tiles but finishes the exchange, so that none is left waiting.
+    The failing rank skips its remaining tiles but finishes the exchange, so none is left waiting.
     """
 
     def __init__(self, call: Call) -> None:
@@ -215,7 +215,7 @@ class _Guard:
 
     def close(self) -> None:
         call, failure = self._call, self.failure
-        error = failure and f"kernel {call.kernel.name!r} failed: {failure}"
+        error = None if failure is None else f"kernel {call.kernel.name!r} failed: {failure}"
         try:
             if call.foreign_kernel and call.checks and call.group is not None:
                 agree(call.group, "attention", {}, error=error)

@@ -1,6 +1,6 @@
 """Predict a plan's time by replaying its steps, and search for the fastest pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
 # The share of time worth paying to hold only one chunk's buffers rather than all.
-MEMORY_WEIGHT = 0.04
+MEMORY_WEIGHT = 0.025
+# A link's rate is measured roughly and then varies, so a pipeline must suit both of these.
+LINK_FACTORS = 0.85, 1.1
 
 
 class Machine(NamedTuple):
@@ -27,7 +29,8 @@ class Machine(NamedTuple):
     lanes: int  # threads or multiprocessors
     lane_rows: int | None  # query rows that one lane takes at a time; None is a whole head
     call_overhead: float  # device time lost around a pack or a kernel call
-    host_overhead: float  # host time for the same, which a GPU hides while it has work
+    message_overhead: float  # compute time lost to each all-to-all
+    host_overhead: float  # host time for a call, which a GPU hides while it has work
 
 
 class Setting(NamedTuple):
@@ -72,11 +75,12 @@ def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = Fal
         if not starting:
             clock = max(clock, arrives[message])
             continue
-        weight = 3 if message.remote else 1
-        clock += weight * machine.call_overhead + size * setting.item_bytes / machine.copy
-        calls += weight
+        clock += machine.call_overhead + size * setting.item_bytes / machine.copy
+        calls += 1
         arrives[message] = clock
         if message.remote:
+            clock += machine.message_overhead
+            calls += 2
             seconds = max(message.traffic(plan.rank, problem)) * setting.wire_bytes / machine.link
             arrives[message] = link_free = max(link_free, clock + machine.latency) + seconds
             wire += seconds
@@ -98,16 +102,24 @@ def _tile_seconds(tile: Tile, problem: Problem, machine: Machine) -> float:
     return flops / machine.flops / busy
 
 
-def slowest(problem: Problem, pipeline: Pipeline, machine: Machine, setting: Setting) -> Prediction:
+def slowest(
+    problem: Problem,
+    pipeline: Pipeline,
+    machine: Machine,
+    setting: Setting,
+    link_factors: Sequence[float] = (1,),
+) -> Prediction:
     """The passes that `setting` asks for, on the slower of the first and the last rank."""
     symmetric = problem.heads % problem.ranks == 0 and problem.pattern.high is None
     totals = []
     for rank in {0} if symmetric else {0, problem.ranks - 1}:
         plan = make_plan(problem, pipeline, rank, native_windows=True)
         passes = [
-            predict(plan, machine, setting, back) for back in (False, True)[: 1 + setting.training]
+            predict(plan, machine._replace(link=machine.link * factor), setting, backward)
+            for backward in (False, True)[: 1 + setting.training]
+            for factor in link_factors
         ]
-        totals.append(Prediction(*map(sum, zip(*passes, strict=True))))
+        totals.append(Prediction(*(sum(x) / len(link_factors) for x in zip(*passes, strict=True))))
     return max(totals)
 
 
@@ -143,7 +155,7 @@ def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
 
     @cache
     def score(pipeline: Pipeline) -> float:
-        predicted = slowest(problem, pipeline, machine, setting)
+        predicted = slowest(problem, pipeline, machine, setting, LINK_FACTORS)
         return predicted.seconds * (1 + MEMORY_WEIGHT * predicted.memory / max(1, serial.memory))
 
     best, previous = Pipeline(), None
@@ -168,15 +180,15 @@ def _edges(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipe
         return
     depth = start.chunks + start.share_heads
     for first in range(min(depth, 4) + 1 if setting.may_cut_keys else 1):
-        yield replace(start, first=first)
+        yield replace(start, first=first, parts=2)
     for last in range(min(depth, 2) + 1):
         yield replace(start, last=last)
     for parts in 2, 3, 4:
-        yield replace(start, parts=parts, first=max(start.first, setting.may_cut_keys), last=1)
+        yield replace(start, parts=parts, first=max(start.first, int(setting.may_cut_keys)), last=1)
 
 
 def _lookaheads(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
-    return (replace(start, ahead=ahead) for ahead in (1, 2, 3))
+    return (replace(start, ahead=ahead) for ahead in (1, 2, 3, 4))
 
 
 def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:

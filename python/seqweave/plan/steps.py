@@ -131,6 +131,7 @@ def _with_transfers(computation: list[Step], ahead: int) -> Iterator[Step]:
                 yield Wait(step.message)
                 continue
             unfinished.append(step.message)
-            while unfinished[0].chunk <= step.message.chunk - ahead:
+            # Once every input is on its way, waiting would free memory that nothing needs.
+            while unsent and unfinished[0].chunk <= step.message.chunk - ahead:
                 yield Wait(unfinished.popleft())
     yield from map(Wait, unfinished)

@@ -1,7 +1,8 @@
 """The interface of a local attention kernel."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -33,6 +34,10 @@ class KernelResult(NamedTuple):
     memo: Any = None  # anything else for backward
 
 
+# By id, since a custom op can be handed a number but not an object.
+INSTANCES: "WeakValueDictionary[int, Kernel]" = WeakValueDictionary()
+
+
 class Kernel(ABC):
     """Attention on one device, over [B, tokens, heads, width] tensors whose last stride is 1.
 
@@ -43,6 +48,11 @@ class Kernel(ABC):
 
     name: str
     abilities: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        kernel = super().__new__(cls)
+        INSTANCES[id(kernel)] = kernel
+        return kernel
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult: ...

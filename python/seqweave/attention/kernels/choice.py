@@ -22,10 +22,12 @@ def named_kernel(choice: KernelChoice) -> Kernel | None:
     if choice not in libraries.BY_NAME:
         names = ", ".join(map(repr, ["sdpa", *libraries.BY_NAME]))
         raise ValueError(f"kernel must be a Kernel, a callable or one of {names}, got {choice!r}")
+    kernel = libraries.BY_NAME[choice]
     try:
-        return libraries.BY_NAME[choice]()
+        libraries.import_module(kernel.module)
     except ImportError as error:
         raise ValueError(f"kernel {choice!r} is not installed: {error}") from error
+    return kernel
 
 
 def demands(

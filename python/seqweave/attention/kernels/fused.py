@@ -37,7 +37,8 @@ class FusedKernel(Kernel):
         )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        result = self.run(*self._padded(q, k, v), options)
+        padded_q, padded_k, padded_v = self._padded(q, k, v)
+        result = self.run(padded_q, padded_k, padded_v, options)
         return result._replace(out=_narrowed(result.out, v))
 
     def backward(
@@ -49,18 +50,12 @@ class FusedKernel(Kernel):
         result: KernelResult,
         options: KernelOptions,
     ) -> Gradients:
-        *inputs, grad, out = self._padded(q, k, v, grad, result.out)
-        if not out.is_cpu:  # the GPU kernels assume these layouts and do not check them
-            assert result.lse is not None
-            grad, out, result = (
-                grad.contiguous(),
-                out.contiguous(),
-                result._replace(lse=result.lse.contiguous()),
-            )
-        padded_q, padded_k, padded_v = inputs
-        dq, dk, dv = self.run_backward(
-            grad, padded_q, padded_k, padded_v, result._replace(out=out), options
-        )[:3]
+        padded_q, padded_k, padded_v, grad, out = self._padded(q, k, v, grad, result.out)
+        lse = result.lse
+        if lse is not None and not out.is_cpu:  # GPU kernels assume these layouts, unchecked
+            grad, out, lse = grad.contiguous(), out.contiguous(), lse.contiguous()
+        result = result._replace(out=out, lse=lse)
+        dq, dk, dv = self.run_backward(grad, padded_q, padded_k, padded_v, result, options)[:3]
         return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v), None
 
     def _padded(self, q: Tensor, k: Tensor, *values: Tensor) -> list[Tensor]:

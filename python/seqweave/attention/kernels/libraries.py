@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,19 +10,26 @@ from torch import Tensor
 from seqweave.attention.kernels.base import ABILITIES, Kernel, KernelOptions, KernelResult
 from seqweave.attention.kernels.fused import FusedKernel, empty_gradients, flash_window
 
+
+class LibraryKernel(Kernel):
+    module: str
+
+    @property
+    def library(self) -> ModuleType:
+        return import_module(self.module)
+
+
 # Both FlashAttentions are called below their autograd Functions, whose backward cannot be given
 # the merged output and log-sum-exp.
 
 
-class FlashAttention2(FusedKernel):
+class FlashAttention2(FusedKernel, LibraryKernel):
     name = "flash2"
     abilities = ABILITIES - {"mask", "mask_grad"}
-
-    def __init__(self) -> None:
-        self._library = import_module("flash_attn.flash_attn_interface")
+    module = "flash_attn.flash_attn_interface"
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        out, lse, _, random_state = self._library._flash_attn_forward(
+        out, lse, _, random_state = self.library._flash_attn_forward(
             q, k, v, return_softmax=False, **self._keywords(options)
         )
         return KernelResult(out, lse, (random_state,))
@@ -36,7 +44,7 @@ class FlashAttention2(FusedKernel):
         options: KernelOptions,
     ) -> Sequence[Tensor]:
         grads = empty_gradients(q, k, v)
-        self._library._flash_attn_backward(
+        self.library._flash_attn_backward(
             *(grad, q, k, v, result.out, result.lse, *grads),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             rng_state=result.saved[0],
@@ -55,15 +63,13 @@ class FlashAttention2(FusedKernel):
         }
 
 
-class FlashAttention3(FusedKernel):
+class FlashAttention3(FusedKernel, LibraryKernel):
     name = "flash3"
     abilities = ABILITIES - {"mask", "mask_grad", "dropout"}
-
-    def __init__(self) -> None:
-        self._library = import_module("flash_attn_interface")
+    module = "flash_attn_interface"
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        out, lse, *_ = self._library._flash_attn_forward(
+        out, lse, *_ = self.library._flash_attn_forward(
             q, k, v, softmax_scale=options.scale, causal=options.causal, **flash_window(options)
         )
         return KernelResult(out, lse)
@@ -78,7 +84,7 @@ class FlashAttention3(FusedKernel):
         options: KernelOptions,
     ) -> Sequence[Tensor]:
         dq, dk, dv = empty_gradients(q, k, v)
-        self._library._flash_attn_backward(
+        self.library._flash_attn_backward(
             *(grad, q, k, v, result.out, result.lse),
             dq=dq,
             dk=dk,
@@ -91,23 +97,19 @@ class FlashAttention3(FusedKernel):
         return dq, dk, dv
 
 
-class SageAttention(Kernel):
+class SageAttention(LibraryKernel):
     name = "sage"
     abilities = frozenset({"causal", "scale", "documents", "grouped_heads"})
-
-    def __init__(self) -> None:
-        self._library = import_module("sageattention")
+    module = "sageattention"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         # Version 1 centres k in place, and later chunks may read the same keys.
-        out = self._library.sageattn(
+        out = self.library.sageattn(
             q, k.clone(), v, tensor_layout="NHD", is_causal=options.causal, sm_scale=options.scale
         )
         return KernelResult(out)
 
 
-BY_NAME: dict[str, type[Kernel]] = {
-    "flash2": FlashAttention2,
-    "flash3": FlashAttention3,
-    "sage": SageAttention,
+BY_NAME = {
+    kernel.name: kernel for kernel in (FlashAttention2(), FlashAttention3(), SageAttention())
 }

@@ -180,7 +180,8 @@ CPU_FLASH, FLASH, EFFICIENT, CUDNN, MATH = (
     Cudnn(),
     Blockwise(),
 )
-BY_NAME = {kernel.name: kernel for kernel in (CPU_FLASH, FLASH, EFFICIENT, CUDNN, MATH)}
+# cuDNN compiles for each new shape, and every document is one.
+CUDNN_WORK = CUDNN.abilities - {"documents"}
 
 
 def default_kernel(
@@ -199,26 +200,24 @@ def default_kernel(
     def able(kernel: Kernel) -> bool:
         return needs - {"window"} <= kernel.abilities
 
-    def stand_ins(kernel: FusedKernel) -> list[Tensor]:
-        width, value_width = kernel.padded_widths(q.shape[3], v.shape[3])
-        rows = (q.new_empty(w, dtype=dtype) for w in (width, width, value_width))
-        return [
-            row.expand(1, 1, max(2, tokens), -1).requires_grad_("backward" in needs) for row in rows
-        ]
+    def parameters(kernel: FusedKernel) -> backends.SDPAParams:
+        keys, values = (
+            q.new_empty(width, dtype=dtype).expand(1, 1, max(2, tokens), -1)
+            for width in kernel.padded_widths(q.shape[3], v.shape[3])
+        )
+        keys.requires_grad_("backward" in needs)
+        return backends.SDPAParams(keys, keys, values, None, 0.0, False, False)
 
     if q.is_cpu:
         return CPU_FLASH if able(CPU_FLASH) and backends.flash_sdp_enabled() else MATH
     if not q.is_cuda:
         return MATH
     with torch.enable_grad():  # some head widths are supported in forward only
-        flash, efficient = (
-            backends.SDPAParams(*stand_ins(kernel), None, 0.0, False, False)
-            for kernel in (FLASH, EFFICIENT)
-        )
+        flash, efficient = parameters(FLASH), parameters(EFFICIENT)
         if able(FLASH) and backends.can_use_flash_attention(flash):
             choice = torch._fused_sdp_choice(flash.query, flash.key, flash.value)
             prefers_cudnn = choice == SDPBackend.CUDNN_ATTENTION.value
-            return CUDNN if prefers_cudnn and needs <= CUDNN.abilities - {"documents"} else FLASH
+            return CUDNN if prefers_cudnn and needs <= CUDNN_WORK else FLASH
         exact_mask = mask is None or mask.dtype in (torch.bool, dtype)
         if able(EFFICIENT) and exact_mask and backends.can_use_efficient_attention(efficient):
             return EFFICIENT

@@ -1,0 +1,187 @@
+"""The two passes as opaque custom ops, for `torch.compile` and selective checkpointing.
+
+Traced through, the pipeline would be rescheduled into a serial one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave import compiling
+from seqweave.attention.bundle import ALIGNMENT, bundle, unbundle
+from seqweave.attention.call import Call, Context, prepare
+from seqweave.attention.kernels.base import INSTANCES, Kernel
+from seqweave.attention.options import Inputs, Options
+from seqweave.attention.passes import flatten, run_backward, run_forward, unflatten
+from seqweave.plan.steps import cached_plan
+from seqweave.plan.work import Pipeline
+
+_PIPELINE_FIELDS = [field.name for field in fields(Pipeline)]
+
+
+def through_ops(
+    inputs: Inputs[Tensor, Tensor | None],
+    options: Options,
+    context: Context,
+    group: ProcessGroup | None,
+    seed: Tensor | None,
+) -> Tensor:
+    chunks, kernel = options.chunks, options.kernel
+    pipeline = None
+    if isinstance(chunks, Pipeline):
+        pipeline = [int(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
+    # As tensors, lengths that change from step to step cause no recompilation.
+    cu_seqlens, sizes, key_sizes = [
+        None if values is None else torch.as_tensor(values, device="cpu")
+        for values in (options.cu_seqlens, options.sizes, options.key_sizes)
+    ]
+    output: Tensor = torch.ops.seqweave.attention.default(
+        *inputs,
+        seed,
+        cu_seqlens,
+        sizes,
+        key_sizes,
+        compiling.group_name(group),
+        bool(options.is_causal),
+        options.scale,
+        options.dropout_p,
+        None if options.window is None else [-1 if n is None else n for n in options.window],
+        list(options.replicated),
+        kernel if isinstance(kernel, str) else None,
+        id(kernel) if isinstance(kernel, Kernel) else None,
+        chunks if isinstance(chunks, str) else None,
+        chunks if isinstance(chunks, int) else None,
+        pipeline,
+        options.wire_dtype,
+        options.check,
+        context.dtype,
+        context.autocast,
+        list(context.needs_grad),
+    )[0]
+    return output
+
+
+@torch.library.custom_op("seqweave::attention", mutates_args=(), tags=compiling.TAGS)
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    sinks: Tensor | None,
+    seed: Tensor | None,
+    cu_seqlens: Tensor | None,
+    sizes: Tensor | None,
+    key_sizes: Tensor | None,
+    group: str | None,
+    is_causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    window: Sequence[int] | None,
+    replicated: Sequence[int],
+    kernel_name: str | None,
+    kernel_id: int | None,
+    chunks_name: str | None,
+    chunks: int | None,
+    pipeline: Sequence[int] | None,
+    wire_dtype: torch.dtype | None,
+    check: bool,
+    dtype: torch.dtype,
+    autocast: bool,
+    needs_grad: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = Inputs(q, k, v, attn_mask, sinks)
+    kernel = kernel_name if kernel_id is None else INSTANCES[kernel_id]
+    options = Options(
+        is_causal=is_causal,
+        scale=scale,
+        dropout_p=dropout_p,
+        window=window,
+        cu_seqlens=cu_seqlens,
+        replicated=replicated,
+        kernel=kernel,
+        chunks=_pipeline(pipeline) if pipeline else chunks_name or chunks or 0,
+        wire_dtype=wire_dtype,
+        sizes=sizes,
+        key_sizes=key_sizes,
+        check=check,
+    )
+    context = Context(dtype, autocast, Inputs(*needs_grad))
+    call = prepare(inputs, options, context, compiling.named_group(group))
+    with torch.no_grad():
+        output, saved = run_forward(call, inputs, seed)
+        if not any(needs_grad):
+            return output, *_nothing_saved(q)
+        tensors, structure = flatten(saved)
+        plan = call.plan.problem, call.plan.pipeline, call.plan.rank
+        by_reference = call._asdict() | {"group": group, "plan": plan, "kernel": id(call.kernel)}
+        return output, *bundle(tensors, (by_reference, structure), q.device)
+
+
+def _pipeline(values: Sequence[int]) -> Pipeline:
+    return Pipeline(*(type(old)(new) for old, new in zip(astuple(Pipeline()), values, strict=True)))
+
+
+def _nothing_saved(q: Tensor, sizes: Sequence[Any] = (0, 0)) -> tuple[Tensor, Tensor]:
+    return q.new_empty(sizes[0], dtype=torch.uint8), q.new_empty(
+        sizes[1], dtype=torch.uint8, device="cpu"
+    )
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    compiling.keep_order()
+    dtype, _, needs_grad = arguments[-3:]
+    sizes = compiling.run_time_sizes(q, 2, least=ALIGNMENT) if any(needs_grad) else (0, 0)
+    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=dtype), *_nothing_saved(q, sizes)
+
+
+@torch.library.custom_op("seqweave::attention_backward", mutates_args=(), tags=compiling.TAGS)
+def _backward(
+    grad: Tensor,
+    data: Tensor,
+    index: Tensor,
+    attn_mask: Tensor | None,
+    sinks: Tensor | None,
+    templates: Sequence[Tensor],
+) -> list[Tensor]:
+    """The needed gradients. `templates` hold no memory, and give their shapes and dtypes."""
+    tensors, (state, structure) = unbundle(data, index)
+    kernel = INSTANCES[state["kernel"]]
+    problem, pipeline, rank = state["plan"]
+    plan = cached_plan(problem, pipeline, rank, "window" in kernel.abilities)
+    group = compiling.named_group(state["group"])
+    call = Call(**state | {"group": group, "plan": plan, "kernel": kernel})
+    with torch.no_grad():
+        grads = run_backward(call, unflatten(tensors, structure), grad, attn_mask, sinks)
+    needed = (grad for grad in grads if grad is not None)
+    return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]
+
+
+@_backward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    return [template.new_empty(template.shape[1:]) for template in arguments[-1]]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    tensors, ctx.needs_grad = Inputs(*inputs[: len(Inputs._fields)]), inputs[-1]
+    ctx.kernels = list(INSTANCES.values())  # the caller may drop its own before backward
+    ctx.others = len(inputs) - len(tensors)
+    ctx.likes = [
+        (x.shape, x.dtype) for x, need in zip(tensors, ctx.needs_grad, strict=True) if need
+    ]
+    ctx.save_for_backward(*output[1:], tensors.attn_mask, tensors.sinks)
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    templates = [grad.new_empty(0, *shape, dtype=dtype) for shape, dtype in ctx.likes]
+    grads = iter(_backward(grad, *ctx.saved_tensors, templates))
+    return *(next(grads) if need else None for need in ctx.needs_grad), *[None] * ctx.others
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+compiling.communicates(torch.ops.seqweave.attention.default)
+compiling.communicates(torch.ops.seqweave.attention_backward.default)

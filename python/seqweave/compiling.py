@@ -1,0 +1,77 @@
+"""What every communicating custom op needs in order to survive `torch.compile`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+# Replaying a CUDA graph would skip the host code that exchanges the header.
+TAGS = (torch.Tag.cudagraph_unsafe,)
+
+_awaiting_lowering: list[OpOverload] = []
+
+
+def group_name(group: ProcessGroup | None) -> str | None:
+    return None if group is None else group.group_name
+
+
+def named_group(name: Any) -> ProcessGroup | None:
+    return None if name is None else _resolve_process_group(name)
+
+
+def communicates(op: OpOverload) -> None:
+    """Keep `op` in every rank's graph, and in program order among the ops marked so.
+
+    Its fake must call `keep_order`.
+    """
+    torch.fx.node.has_side_effect(op)
+    _awaiting_lowering.append(op)
+
+
+def keep_order() -> None:
+    """Chain the marked ops in Inductor, which is too slow to import before something is traced.
+
+    Inductor orders independent ops by their tensors' sizes. Those differ between ranks whose shards
+    are uneven, and so two calls would meet each other's data.
+    """
+    from torch._inductor import lowering
+
+    while _awaiting_lowering:
+        op = _awaiting_lowering.pop()
+        lowering.register_lowering(op, type_promotion_kind=None)(_chained(op))
+
+
+def _chained(op: OpOverload) -> Any:
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph: Any = V.graph
+        result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        call = next(
+            node for node in reversed(graph.operations) if isinstance(node, ir.FallbackKernel)
+        )
+        if (previous := getattr(graph, "seqweave_previous", None)) is not None:
+            graph.additional_star_deps[call.get_operation_name()].add(previous.get_name())
+        graph.seqweave_previous = call
+        return result
+
+    return lower
+
+
+def run_time_sizes(example: torch.Tensor, count: int, least: int = 0) -> Sequence[Any]:
+    """For a fake: sizes that only the real op will know, such as a peer's length.
+
+    `ctx.new_dynamic_size` would break the graph unless it is compiled with fullgraph=True.
+    """
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    assert isinstance(example, FakeTensor) and example.fake_mode.shape_env is not None
+    sizes = [example.fake_mode.shape_env.create_unbacked_symint() for _ in range(count)]
+    for size in sizes:
+        _constrain_range_for_size(size, min=least)
+    return sizes

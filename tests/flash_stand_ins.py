@@ -1,0 +1,84 @@
+"""CPU stand-ins with the signatures and conventions of FlashAttention 2 and 3 and SageAttention."""
+
+import types
+
+import torch
+
+
+def _scores(q, k, scale, causal, left, right):
+    """The diagonal is aligned to the bottom right, and a window as long as the keys is dropped."""
+    rows, keys = q.shape[1], k.shape[1]
+    left, right = (-1 if side >= keys else side for side in (left, right))
+    right = 0 if causal else right
+    if max(left, right) >= 0:
+        left, right = (keys if side < 0 else side for side in (left, right))
+    distance = torch.arange(keys) - torch.arange(rows)[:, None] - (keys - rows)
+    hidden = ((distance < -left) & (left >= 0)) | ((distance > right) & (right >= 0))
+    scores = torch.einsum("bihd,bjhd->bhij", q, _repeat(k, q)) * scale
+    return scores.masked_fill(hidden, -torch.inf)
+
+
+def _repeat(x, q):
+    return x.repeat_interleave(q.shape[2] // x.shape[2], dim=2)
+
+
+def _forward(q, k, v, *visibility):
+    assert q.shape[3] == v.shape[3] and q.shape[3] % 8 == 0
+    scores = _scores(q, k, *visibility)
+    return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), _repeat(v, q)), scores.logsumexp(-1)
+
+
+def _backward(dout, q, k, v, out, lse, grads, *visibility):
+    inputs = q, k, v = [x.detach().requires_grad_() for x in (q, k, v)]
+    with torch.enable_grad():
+        weights = (_scores(q, k, *visibility) - lse[..., None]).exp()
+        gains = torch.einsum("bihd,bjhd->bhij", dout, _repeat(v, q))
+        loss = (weights * (gains - torch.einsum("bihd,bihd->bhi", dout, out)[..., None])).sum()
+    for target, grad in zip(grads, torch.autograd.grad(loss, inputs), strict=True):
+        target.copy_(grad)
+
+
+def _flash2_forward(
+    q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
+    alibi_slopes, return_softmax,
+):  # fmt: skip
+    out, lse = _forward(q, k, v, softmax_scale, causal, window_size_left, window_size_right)
+    return out, lse, torch.empty(0), torch.zeros(2, dtype=torch.long)
+
+
+def _flash2_backward(
+    dout, q, k, v, out, softmax_lse, dq, dk, dv, dropout_p, softmax_scale, causal,
+    window_size_left, window_size_right, softcap, alibi_slopes, deterministic, rng_state=None,
+):  # fmt: skip
+    visibility = softmax_scale, causal, window_size_left, window_size_right
+    _backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), *visibility)
+
+
+def _flash3_forward(q, k, v, *, softmax_scale, causal, window_size_left, window_size_right):
+    out, lse = _forward(q, k, v, softmax_scale, causal, window_size_left, window_size_right)
+    return out, lse, torch.empty(0), torch.empty(0)
+
+
+def _flash3_backward(
+    dout, q, k, v, out, softmax_lse, *, dq, dk, dv, softmax_scale, is_causal, window_size_left,
+    window_size_right, deterministic,
+):  # fmt: skip
+    visibility = softmax_scale, is_causal, window_size_left, window_size_right
+    _backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), *visibility)
+
+
+def _sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None):
+    assert tensor_layout == "NHD" and (not is_causal or q.shape[1] == k.shape[1])
+    k -= k.mean(dim=1, keepdim=True)
+    return _forward(q, k, v, sm_scale, is_causal, -1, -1)[0]
+
+
+def _flash(forward, backward):
+    return types.SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
+
+
+MODULES = {
+    "flash_attn.flash_attn_interface": _flash(_flash2_forward, _flash2_backward),
+    "flash_attn_interface": _flash(_flash3_forward, _flash3_backward),
+    "sageattention": types.SimpleNamespace(sageattn=_sageattn),
+}

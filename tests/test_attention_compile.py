@@ -1,0 +1,165 @@
+"""Attention under torch.compile and activation checkpointing."""
+
+import functools
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import seqweave as sw
+from attention_cases import Case, assert_matches, check, dense_attention, run_on_rank
+from seqweave_ops import backend
+
+EVERYTHING = Case(
+    (5, 3),
+    heads=3,
+    kv_heads=1,
+    mask_shape=(3, 11, 11),
+    mask_kind="learned",
+    sinks=True,
+    options={
+        "is_causal": True,
+        "scale": 0.4,
+        "window": (6, None),
+        "cu_seqlens": [0, 4, 11],
+        "replicated": (1, 2),
+        "chunks": sw.Pipeline(2, share_heads=True, first=1, last=1),
+    },
+)
+PLAIN = Case((5, 3), heads=6, options={"chunks": 3})
+
+
+def compiled(fullgraph=True, compiler="aot_eager", function=sw.attention, **arguments):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=fullgraph, backend=compiler)(**arguments)
+
+
+def checkpointed(q, k, v, keep_attention=False, reentrant=False, **options):
+    def layer(q, k, v):
+        return sw.attention(q * 2, k, v, **options).exp().log()
+
+    extra = {}
+    if keep_attention:
+        kept = [torch.ops.seqweave.attention.default]
+        extra["context_fn"] = functools.partial(create_selective_checkpoint_contexts, kept)
+    return checkpoint(layer, q / 2, k, v, use_reentrant=reentrant, **extra)
+
+
+def test_every_option_in_one_graph(ranks):
+    unchecked = PLAIN.but(check=False, sizes=[5, 3])
+    frozen = replace(PLAIN, frozen=("k",)), replace(PLAIN, frozen=("q", "k", "v"))
+    check(ranks(2), EVERYTHING, unchecked, *frozen, attend=compiled, backend="late")
+
+
+def test_inductor(ranks):
+    check(ranks(2), EVERYTHING, attend=functools.partial(compiled, compiler="inductor"))
+
+
+def test_a_callable_kernel_breaks_the_graph_and_stays_right(ranks):
+    attend = functools.partial(compiled, fullgraph=False)
+    check(ranks(2), PLAIN.but(kernel=dense_attention), attend=attend)
+
+
+def changing_lengths(group, cases):
+    torch.compiler.reset()
+    counters.clear()
+    attend = torch.compile(sw.attention, backend="aot_eager", dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        results = [run_on_rank(group, case, attend) for case in cases]
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
+    return results
+
+
+def test_new_lengths_reuse_one_graph(ranks):
+    cases = [replace(PLAIN, sizes=sizes) for sizes in [(5, 7), (5, 4), (9, 2)]]
+    results = ranks(2).run(changing_lengths, cases)
+    for case, by_rank in zip(cases, zip(*results, strict=True), strict=True):
+        assert_matches(case, by_rank)
+
+
+def two_independent_calls(group):
+    def both(a, b):
+        first = sw.attention(a * 2, a + 1, a * 3, group).sum((0, 1))
+        second = sw.attention(b * 2, b + 1, b * 3, group).sum((0, 1))
+        return first * second
+
+    torch.compiler.reset()
+    torch.manual_seed(group.rank())
+    lengths = (40, 4) if group.rank() else (4, 40)
+    inputs = [torch.randn(1, n, 2, 8, dtype=torch.float64, requires_grad=True) for n in lengths]
+    results = []
+    for function in both, torch.compile(both, fullgraph=True):
+        out = function(*inputs)
+        results.append([out.detach(), *torch.autograd.grad(out.sum(), inputs)])
+    return results
+
+
+def test_ranks_with_uneven_shards_keep_calls_in_order(ranks):
+    for eager, inductor in ranks(2).run(two_independent_calls, timeout=300):
+        torch.testing.assert_close(inductor, eager, atol=1e-9, rtol=1e-9)
+
+
+def counting_exchanges(group, case, attend):
+    transport = backend.transport()
+    with mock.patch.object(transport, "all_to_all", wraps=transport.all_to_all) as spy:
+        return run_on_rank(group, case, attend), spy.call_count
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [
+        ({"reentrant": True}, 3),
+        ({}, 3),
+        ({"kernel": dense_attention}, 3),
+        ({"keep_attention": True}, 2),
+    ],
+)
+def test_checkpointing_reruns_forward_at_most_once(ranks, options, passes):
+    attends = [functools.partial(checkpointed, **options)]
+    if not options.keys() & {"reentrant", "kernel"}:
+        attends.append(functools.partial(compiled, function=checkpointed, **options))
+    for attend in attends:
+        results, exchanges = zip(*ranks(2).run(counting_exchanges, PLAIN, attend), strict=True)
+        assert_matches(PLAIN, results)
+        assert exchanges == (6 * passes,) * 2
+
+
+def test_checkpointing_with_a_rank_that_has_no_work(ranks):
+    check(ranks(3), Case((4, 3, 0), heads=2, options={"chunks": 1}), attend=checkpointed)
+
+
+def test_checkpointing_repeats_the_dropout_mask():
+    def gradients(attend):
+        torch.manual_seed(0)
+        return run_on_rank(None, Case((6,), options={"dropout_p": 0.5}), attend)
+
+    torch.testing.assert_close(gradients(checkpointed), gradients(sw.attention))
+
+
+def captured(group, case):
+    inputs, weights = case.local_inputs(group.rank()), case.loss_weights(group.rank())
+
+    def step():
+        out = sw.attention(**inputs, group=group, **case.options)
+        return out.detach(), *torch.autograd.grad(out, list(inputs.values()), weights)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        results = step()
+    for result in results:
+        result.zero_()
+    graph.replay()
+    torch.testing.assert_close(results, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_capture(cuda_ranks):
+    case = Case((300, 200), width=64, dtype=torch.bfloat16, device="cuda")
+    cuda_ranks(2).run(captured, case.but(check=False, sizes=case.sizes, chunks=2))

@@ -1,0 +1,165 @@
+"""`kernel=`: callables, declared kernels, the libraries' adapters and the SDPA operators."""
+
+import functools
+import weakref
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import flash_stand_ins
+import seqweave as sw
+from attention_cases import Case, assert_matches, check, dense_attention, random_case, run_on_rank
+from seqweave.attention.kernels import libraries, sdpa
+from seqweave.attention.kernels.blockwise import Blockwise
+
+
+@pytest.mark.parametrize("chunks", ["auto", 1, 4])
+def test_a_plain_callable(ranks, chunks):
+    case = Case((4, 0, 3), heads=6, kv_heads=2, batch=2, value_width=4)
+    case = case.but(kernel=dense_attention, chunks=chunks)
+    frozen = replace(case, frozen=("q",)), replace(case, frozen=("q", "k", "v"))
+    check(
+        ranks(3), case, case.but(replicated=(1, 2)), replace(case, heads=2), *frozen, backend="late"
+    )
+
+
+def with_causal_callable(group, case):
+    return run_on_rank(group, case.but(kernel=functools.partial(dense_attention, is_causal=True)))
+
+
+def test_a_callable_sees_whole_heads(ranks):
+    case = Case((4, 3), heads=3, options={"chunks": 8})
+    assert_matches(case.but(is_causal=True), ranks(2).run(with_causal_callable, case))
+
+
+def test_checkpointing_frees_what_a_callable_saves():
+    storages = []
+
+    def kernel(q, k, v):
+        storages.append(weakref.ref(q.untyped_storage()))
+        return dense_attention(q, k, v)
+
+    def attend(q, k, v, **options):
+        out = checkpoint(sw.attention, q, k, v, **options, kernel=kernel, use_reentrant=False)
+        assert [storage() for storage in storages] == [None, None]
+        return out
+
+    case = Case((5,), options={"chunks": 2})
+    assert_matches(case, [run_on_rank(None, case, attend)])
+    assert len(storages) == 4
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (lambda q, k, v: q.transpose(1, 2), r"must return torch.float64 \[1, 5, 4, 8\]"),
+        (lambda q, k, v: (q, None), "but returned tuple"),
+        (lambda q, k, v: q.detach(), "its output has no gradient"),
+        (lambda q, k, v: q * torch.ones((), requires_grad=True), "besides q, k and v"),
+    ],
+)
+def test_a_callable_that_would_go_wrong_is_refused(kernel, message):
+    with pytest.raises(ValueError, match=message):
+        run_on_rank(None, Case((5,), options={"kernel": kernel}))
+
+
+class Declared(Blockwise):
+    name = "declared"
+    abilities = frozenset({"backward", "causal", "row_ranges"})
+
+
+def test_a_declared_kernel(ranks):
+    case = Case((4, 3), heads=3, options={"kernel": Declared(), "is_causal": True, "chunks": 4})
+    check(ranks(2), case)
+    one_rank = replace(case, sizes=(5,))
+    attend = torch.compile(sw.attention, fullgraph=True, backend="aot_eager")
+    assert_matches(one_rank, [run_on_rank(None, one_rank, attend)])
+    with pytest.raises(ValueError, match="'declared' does not support attn_mask, dropout_p"):
+        run_on_rank(None, replace(one_rank, mask_shape=(5, 5)).but(dropout_p=0.1))
+
+
+def with_stand_ins(**arguments):
+    with mock.patch.object(libraries, "import_module", flash_stand_ins.MODULES.get):
+        return sw.attention(**arguments)
+
+
+@pytest.mark.parametrize("name", ["flash2", "flash3"])
+def test_flash_adapters(ranks, name):
+    cases = [replace(random_case(seed, 2), mask_shape=None).but(kernel=name) for seed in range(60)]
+    tall = Case((9, 8), key_sizes=(2, 1)).but(kernel=name)
+    check(
+        ranks(2),
+        *cases,
+        tall.but(is_causal=True),
+        tall.but(window=(15, None)),
+        attend=with_stand_ins,
+    )
+
+
+def test_sage_adapter(ranks):
+    options = {
+        "kernel": "sage",
+        "chunks": 2,
+        "is_causal": True,
+        "cu_seqlens": [0, 3, 7],
+        "scale": 0.2,
+    }
+    case = Case((4, 3), kv_heads=1, frozen=("q", "k", "v"), options=options)
+    check(ranks(2), case, attend=with_stand_ins)
+    with pytest.raises(ValueError, match="'sage' does not support gradients"):
+        run_on_rank(None, replace(case, sizes=(7,), frozen=()), with_stand_ins)
+
+
+def test_a_missing_library_is_named():
+    with (
+        mock.patch.dict("sys.modules", {"flash_attn_interface": None}),
+        pytest.raises(ValueError, match="'flash3' is not installed"),
+    ):
+        run_on_rank(None, Case((3,), options={"kernel": "flash3"}))
+
+
+def test_sdpa_kernel_is_honoured():
+    case = Case((700,), heads=8, options={"is_causal": True})
+    with sdpa_kernel(SDPBackend.MATH):
+        assert "sdpa (math)" in str(sw.explain(**case.local_inputs(0), group=None))
+        assert_matches(case, [run_on_rank(None, case)])
+
+
+@pytest.mark.parametrize("kernel", [sdpa.FLASH, sdpa.EFFICIENT, sdpa.CUDNN], ids=lambda k: k.name)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_cuda_operators_accept_our_calls(kernel, rows):
+    """On the meta device, which checks arguments and gives shapes with no GPU."""
+    q, k = (torch.empty(2, n, 4, 20, dtype=torch.bfloat16, device="meta") for n in (rows, 50))
+    options = sw.KernelOptions(
+        0.1,
+        left=3 if "window" in kernel.abilities else None,
+        mask=q.new_empty(2, 1, 1, 50) if "mask" in kernel.abilities else None,
+    )
+    result = kernel.forward(q, k, k, options)
+    assert (result.out.shape, result.lse.shape) == (q.shape, (2, 4, rows))
+    dq, dk, dv, _ = kernel.backward(q, q, k, k, result, options)
+    assert (dq.shape, dk.shape, dv.shape) == (q.shape, k.shape, k.shape)
+
+
+def under_sdpa_backends(group, case, backends):
+    with sdpa_kernel(backends, set_priority=True):
+        return run_on_rank(group, case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "backends",
+    [
+        [SDPBackend.FLASH_ATTENTION],
+        [SDPBackend.EFFICIENT_ATTENTION],
+        [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION],
+    ],
+)
+def test_each_cuda_operator(cuda_ranks, backends):
+    options = {"is_causal": True, "chunks": sw.Pipeline(2, share_heads=True, first=1, last=1)}
+    case = Case((300, 211), 3, 1, 2, 64, dtype=torch.float16, device="cuda", options=options)
+    assert_matches(case, cuda_ranks(2).run(under_sdpa_backends, case, backends), tolerance=0.02)
