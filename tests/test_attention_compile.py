@@ -82,18 +82,19 @@ def test_new_lengths_reuse_one_graph(ranks):
 
 def two_independent_calls(group):
     def both(a, b):
-        first = sw.attention(a * 2, a + 1, a * 3, group).sum((0, 1))
-        second = sw.attention(b * 2, b + 1, b * 3, group).sum((0, 1))
-        return first * second
+        # Left alone, Inductor runs the second first where that lowers the peak memory.
+        return sw.attention(a, a, a, group), sw.attention(b, b, b, group).sum(1)
 
     torch.compiler.reset()
     torch.manual_seed(group.rank())
-    lengths = (40, 4) if group.rank() else (4, 40)
+    lengths = (400, 4) if group.rank() else (4, 400)
     inputs = [torch.randn(1, n, 2, 8, dtype=torch.float64, requires_grad=True) for n in lengths]
     results = []
     for function in both, torch.compile(both, fullgraph=True):
-        out = function(*inputs)
-        results.append([out.detach(), *torch.autograd.grad(out.sum(), inputs)])
+        with torch.no_grad():
+            outs = function(*inputs)
+        loss = sum(out.sum() for out in function(*inputs))
+        results.append([*outs, *torch.autograd.grad(loss, inputs)])
     return results
 
 

@@ -82,36 +82,29 @@ def test_a_declared_kernel(ranks):
         run_on_rank(None, replace(one_rank, mask_shape=(5, 5)).but(dropout_p=0.1))
 
 
-def with_stand_ins(**arguments):
+def with_stand_ins(group, cases):
     with mock.patch.object(libraries, "import_module", flash_stand_ins.MODULES.get):
-        return sw.attention(**arguments)
+        return [run_on_rank(group, case) for case in cases]
+
+
+def check_with_stand_ins(pool, *cases):
+    for case, *results in zip(cases, *pool.run(with_stand_ins, cases), strict=True):
+        assert_matches(case, results)
 
 
 @pytest.mark.parametrize("name", ["flash2", "flash3"])
 def test_flash_adapters(ranks, name):
     cases = [replace(random_case(seed, 2), mask_shape=None).but(kernel=name) for seed in range(60)]
     tall = Case((9, 8), key_sizes=(2, 1)).but(kernel=name)
-    check(
-        ranks(2),
-        *cases,
-        tall.but(is_causal=True),
-        tall.but(window=(15, None)),
-        attend=with_stand_ins,
-    )
+    check_with_stand_ins(ranks(2), *cases, tall.but(is_causal=True), tall.but(window=(15, None)))
 
 
 def test_sage_adapter(ranks):
-    options = {
-        "kernel": "sage",
-        "chunks": 2,
-        "is_causal": True,
-        "cu_seqlens": [0, 3, 7],
-        "scale": 0.2,
-    }
+    options = {"kernel": "sage", "chunks": 2, "is_causal": True, "scale": 0.2}
     case = Case((4, 3), kv_heads=1, frozen=("q", "k", "v"), options=options)
-    check(ranks(2), case, attend=with_stand_ins)
+    check_with_stand_ins(ranks(2), case, case.but(cu_seqlens=[0, 3, 7]))
     with pytest.raises(ValueError, match="'sage' does not support gradients"):
-        run_on_rank(None, replace(case, sizes=(7,), frozen=()), with_stand_ins)
+        with_stand_ins(None, [replace(case, sizes=(7,), frozen=())])
 
 
 def test_a_missing_library_is_named():

@@ -21,7 +21,7 @@ TYPICAL_CPU = Machine(
     copy=4e9,
     lanes=1,
     lane_rows=None,
-    call_overhead=1e-4,
+    call_overhead=2e-4,
     message_overhead=6e-4,  # gloo's threads take turns with attention on the same cores
     host_overhead=0,
 )
