@@ -92,6 +92,7 @@ class Result:
     contenders: dict[str, Timing]
     absent: dict[str, str]  # contenders that could not run, and why
     peak_bytes: dict[str, float] = field(default_factory=dict)
+    predicted: float | None = None  # our seconds, by the cost model
 
     def __str__(self) -> str:
         return f"{self.case}: {self.direction}"

@@ -52,11 +52,11 @@ def _any_rank(problem: str | None, group: dist.ProcessGroup) -> str | None:
 
 
 def _checked_steps(
-    work: Workload, group: dist.ProcessGroup, groups: ExitStack
+    work: Workload, group: dist.ProcessGroup, own_group: dist.ProcessGroup, groups: ExitStack
 ) -> tuple[dict[str, Step], dict[str, str]]:
     """Contenders that match ours, warmed up by the check; and why the others are absent."""
     case = work.case
-    own = work.own_contenders(groups.enter_context(fresh_group()))
+    own = work.own_contenders(own_group)
     steps = {name: work.step(attend) for name, attend in own.items()}
     expected = steps[OURS]()
     for name in list(steps)[1:]:
@@ -99,7 +99,10 @@ def _measure(
     rate = shape_link(work, compute, part, group)
     with ExitStack() as groups:
         say("checking")
-        steps, absent = _checked_steps(work, group, groups)
+        own_group = groups.enter_context(fresh_group())
+        steps, absent = _checked_steps(work, group, own_group, groups)
+        if predicted := work.predicted_seconds(own_group):
+            predicted = largest(predicted, group, device)
         say("timing")
         with nsys.captured():
             timings = interleave(steps | limits, group, device, repeats, min_seconds)
@@ -112,7 +115,7 @@ def _measure(
         link.set_rate(None, group)
     share = Timing([seconds * part for seconds in timings.pop("compute").samples])
     wire, latency = timings.pop("wire"), timings.pop("latency")
-    return Result(case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks)
+    return Result(case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks, predicted)
 
 
 def measure_cases(

@@ -67,6 +67,9 @@ def table(result: Result) -> str:
         if name in result.peak_bytes:
             line += f"{result.peak_bytes[name] / 2**20:10.1f}"
         lines.append(line.rstrip())
+    if result.predicted:
+        error = result.predicted / result.contenders[OURS].median - 1
+        lines.append(f"  {'cost model':16}{result.predicted * 1e3:10.2f}, {error:+.0%} from {OURS}")
     lines += [f"  {name:16}cannot run: {reason}" for name, reason in result.absent.items()]
     return "\n".join(lines)
 

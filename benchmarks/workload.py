@@ -12,6 +12,7 @@ from benchmarks.cases import OURS, SPAN, Case
 from benchmarks.peers import Attention
 from benchmarks.serial import even_slices, sdpa, serial_attention
 from benchmarks.timing import Step
+from seqweave.plan import cost
 
 
 def exchange_step(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> Step:
@@ -75,19 +76,34 @@ class Workload:
         """Local attention with no exchange, and the part of its time that is one rank's share."""
         case = self.case
         parts = 1 if case.kv_heads % self.ranks else self.ranks
-        tensors = self._tensors(case.tokens, case.heads // parts, case.kv_heads // parts, seed=1)
         attend: Attention = partial(sdpa, causal=case.causal, mask=self.options.get("attn_mask"))
         if case.option in ("window", "documents"):  # SDPA would not skip the excluded work.
             attend = partial(sw.attention, group=None, is_causal=case.causal, **self.options)
-        return self.step(attend, tensors), parts / self.ranks
+        # One thread is fastest on one key head at a time, which stays in its cache.
+        alone = self.device.type == "cpu" and torch.get_num_threads() == 1
+        calls = case.kv_heads // parts if alone else 1
+        heads = case.heads // parts // calls, case.kv_heads // parts // calls
+        steps = [self.step(attend, self._tensors(case.tokens, *heads, seed)) for seed in range(calls)]
+        return lambda: [step() for step in steps], parts / self.ranks
+
+    def predicted_seconds(self, group: dist.ProcessGroup) -> float | None:
+        """What the cost model expects of this rank, for a call with no further option."""
+        case, backward = self.case, self.direction == "backward"
+        if case.option:
+            return None
+        inputs = [x.detach().requires_grad_(backward) for x in self.shard[:3]]
+        plan = sw.explain(*inputs, group, is_causal=case.causal, **self._wire())
+        return cost.predict(plan.call.plan, plan.machine, plan.call.setting, backward).seconds
+
+    def _wire(self) -> dict[str, Any]:
+        return {"wire_dtype": getattr(torch, self.case.wire_dtype)} if self.case.wire_dtype else {}
 
     def own_contenders(self, group: dist.ProcessGroup) -> dict[str, Attention]:
         """Ours with default settings and with each fixed depth, and the serial exchange."""
         case = self.case
-        narrow = {"wire_dtype": getattr(torch, case.wire_dtype)} if case.wire_dtype else {}
+        options = self.options | self._wire()
 
         def ours(q: Tensor, k: Tensor, v: Tensor, chunks: int | str = "auto") -> Tensor:
-            options = {**self.options, **narrow}
             return sw.attention(q, k, v, group, is_causal=case.causal, chunks=chunks, **options)
 
         found: dict[str, Attention] = {OURS: ours}

@@ -188,7 +188,8 @@ def _edges(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipe
 
 
 def _lookaheads(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
-    return (replace(start, ahead=ahead) for ahead in (1, 2, 3, 4))
+    # Training keeps every slab anyway. Without it, the chunks in flight set the peak memory.
+    return (replace(start, ahead=ahead) for ahead in range(1, 5 if setting.training else 3))
 
 
 def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
