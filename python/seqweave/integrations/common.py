@@ -1,0 +1,140 @@
+"""What every integration works with: the group, the options, undoable patches, the input check."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from seqweave.agreement import agree
+from seqweave.attention.api import attention
+from seqweave.attention.options import KernelChoice
+from seqweave.integrations.fingerprint import fingerprints
+from seqweave.plan.shards import shard_sizes
+from seqweave.plan.work import Pipeline
+
+_ABSENT = ...  # a marker that is still itself in a deep copy
+
+
+class Split:
+    """How one model is split over a group, and the changes made to it to that end.
+
+    Patches and hooks must be bound methods, partials or plain functions that hold no model in a
+    closure. Then a deep copy of the model gets patches of its own, which drive the copy.
+    """
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        *,
+        kernel: KernelChoice = None,
+        chunks: int | str | Pipeline = "auto",
+        wire_dtype: torch.dtype | None = None,
+        check: bool = True,
+    ) -> None:
+        self.group = group
+        self.rank, self.size = group.rank(), group.size()
+        self.options: dict[str, Any] = {
+            "kernel": kernel,
+            "chunks": chunks,
+            "wire_dtype": wire_dtype,
+        }
+        self.check = check
+        self._undo: list[Callable[[], object]] = []
+
+    def branch(self) -> "Split":
+        """A Split with the same settings, which can be undone alone and is undone with this one."""
+        branch = Split(self.group, check=self.check, **self.options)
+        self.on_undo(branch.undo)
+        return branch
+
+    def sizes(self, total: int) -> list[int]:
+        """Every rank's share of `total` tokens."""
+        return list(shard_sizes(total, self.size))
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
+        """`sw.attention` with the user's options, inside a forward whose inputs were agreed on."""
+        return attention(q, k, v, self.group, **{"check": False, **self.options, **keywords})
+
+    @torch._disable_dynamo
+    def agree_on_inputs(
+        self, operation: str, inputs: Mapping[str, Any], error: str | None = None
+    ) -> None:
+        """Raise the same ValueError on every rank if any has an `error`, or their `inputs` differ.
+
+        `inputs` maps names to nests of tensors and plain values, which are compared bit for bit.
+        This takes one header round, and waits for the device once.
+        """
+        if not self.check:
+            if error is not None:
+                raise ValueError(f"{operation}: {error}")
+            return
+        modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
+        try:
+            fields = fingerprints({**modes, **self.options, **inputs})
+        except (RuntimeError, TypeError) as failure:
+            fields, error = {}, error or f"the inputs cannot be compared between ranks: {failure}"
+        try:
+            agree(self.group, operation, {name: _Text(x) for name, x in fields.items()}, (), error)
+        except ValueError as failure:
+            if "ranks disagree" not in str(failure):
+                raise
+            raise ValueError(
+                f"{failure}. Every rank of the group must pass the same whole inputs: give the "
+                "ranks the same samples and seeds, or send one rank's with sw.broadcast"
+            ) from None
+
+    def set_attribute(self, target: object, name: str, value: object) -> None:
+        """Set `name` on this one object, past any __setattr__, so never as a submodule."""
+        self.on_undo(partial(_restore, target, name, value, vars(target).get(name, _ABSENT)))
+        vars(target)[name] = value
+
+    def add_pre_hook(self, module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:
+        """Call `hook(module, args, kwargs)` before the forward; it may return new ones."""
+        self.on_undo(module.register_forward_pre_hook(hook, with_kwargs=True, **options).remove)
+
+    def add_hook(self, module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:
+        """Call `hook(module, args, kwargs, output)` after the forward; it may return a new one."""
+        self.on_undo(module.register_forward_hook(hook, with_kwargs=True, **options).remove)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        """Take back every change, last first."""
+        while self._undo:
+            self._undo.pop()()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
+        twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
+        twin._undo = copy.deepcopy(self._undo, memo)
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a parallelized model cannot be pickled, because it holds a process group: "
+            "save its state_dict(), or call sw.unparallelize(model) first"
+        )
+
+
+class _Text(str):
+    """Appears in messages without quotes."""
+
+    __repr__ = str.__str__
+
+
+def _autocast_dtypes() -> str:
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return ", ".join(str(torch.get_autocast_dtype(device)) for device in enabled) or "off"
+
+
+def _restore(target: object, name: str, ours: object, previous: object) -> None:
+    if vars(target).get(name, _ABSENT) is not ours:  # Someone has set it since, and theirs stays.
+        return
+    if previous is _ABSENT:
+        del vars(target)[name]
+    else:
+        vars(target)[name] = previous
