@@ -7,6 +7,20 @@ import torch
 
 import seqweave as sw
 
+PER_ROW = "q", "k", "v", "cos", "sin"
+
+
+@dataclass(frozen=True)
+class Form:
+    """Of a NormRope."""
+
+    q_norm: str | None = "across"  # or "head"
+    k_norm: str | None = "across"
+    pairs: int = 0
+    interleaved: bool = True
+    per_sample: bool = False
+    eps: float = 1e-3
+
 
 @dataclass(frozen=True)
 class Case:
@@ -20,6 +34,7 @@ class Case:
     mask_shape: tuple | None = None
     mask_kind: str = "bool"  # or "bias", or "learned"
     sinks: bool = False
+    form: Form | None = None
     frozen: tuple = ()
     layout: str = "contiguous"  # or "fused", "transposed", "strided"
     dtype: torch.dtype = torch.float64
@@ -56,10 +71,30 @@ class Case:
             inputs["attn_mask"] = bias > 0 if self.mask_kind == "bool" else bias
         if self.sinks:
             inputs["sinks"] = normal(self.heads)
+        if form := self.form:
+            for name, norm, heads in ("q", form.q_norm, self.heads), ("k", form.k_norm, kv_heads):
+                if norm:
+                    channels = self.width * (heads if norm == "across" else 1)
+                    inputs[f"{name}_weight"] = 1 + normal(channels) / 4
+            if form.pairs:
+                # Off the unit circle, as with YaRN, so that the adjoint is not the inverse.
+                angles = normal(self.batch if form.per_sample else 1, rows, form.pairs)
+                inputs |= {"cos": angles.cos() * 1.125, "sin": angles.sin()}
         return inputs
 
+    def arguments(self, inputs):
+        """The keywords of attention. A NormRope takes those of `inputs` that are its own."""
+        if self.form is None:
+            return inputs | self.options
+        own = {n: x for n, x in inputs.items() if n in ("q_weight", "k_weight", "cos", "sin")}
+        rest = {name: x for name, x in inputs.items() if name not in own}
+        own |= {name: own[name].squeeze(0) for name in ("cos", "sin") if name in own}
+        transform = sw.NormRope(**own, eps=self.form.eps, interleaved=self.form.interleaved)
+        return rest | self.options | {"qk_transform": transform}
+
     def trains(self, name):
-        return name not in self.frozen and (name != "attn_mask" or self.mask_kind == "learned")
+        constant = "cos", "sin", *(() if self.mask_kind == "learned" else ("attn_mask",))
+        return name not in (*self.frozen, *constant)
 
     def loss_weights(self, rank):
         generator = torch.Generator().manual_seed(self.seed + 1 + rank)
@@ -68,8 +103,8 @@ class Case:
 
     def local_inputs(self, rank):
         inputs = self.whole_inputs()
-        for name in "qkv":
-            inputs[name] = inputs[name][:, self.held(rank, keys=name != "q")]
+        for name in inputs.keys() & PER_ROW:
+            inputs[name] = inputs[name][:, self.held(rank, keys=name in "kv")]
         inputs.update(zip("qkv", _laid_out(self.layout, *map(inputs.get, "qkv")), strict=True))
         return {name: x.requires_grad_(self.trains(name)) for name, x in inputs.items()}
 
@@ -86,6 +121,30 @@ def _laid_out(layout, q, k, v):
     return q, k, v
 
 
+def unfused(transform, q, k):
+    """The definition of a NormRope."""
+
+    def apply(x, weight):
+        if weight is not None:
+            groups = x.flatten(2).unflatten(2, (-1, len(weight)))
+            mean_square = groups.square().mean(-1, keepdim=True)
+            x = (groups / (mean_square + transform.eps).sqrt() * weight).reshape(x.shape)
+        if transform.cos is None:
+            return x
+        cos, sin, pairs = (
+            transform.cos[..., None, :],
+            transform.sin[..., None, :],
+            transform.cos.shape[-1],
+        )
+        first = torch.arange(pairs, device=x.device) * (2 if transform.interleaved else 1)
+        second = first + (1 if transform.interleaved else pairs)
+        a, b, rotated = x[..., first], x[..., second], x.clone()
+        rotated[..., first], rotated[..., second] = a * cos - b * sin, a * sin + b * cos
+        return rotated
+
+    return apply(q, transform.q_weight), apply(k, transform.k_weight)
+
+
 def dense_attention(
     q,
     k,
@@ -96,9 +155,12 @@ def dense_attention(
     scale=None,
     window=None,
     cu_seqlens=None,
+    qk_transform=None,
     **_,
 ):
     """The definition, with every score written out."""
+    if qk_transform is not None:
+        q, k = unfused(qk_transform, q, k)
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (
         q.shape[3] ** -0.5 if scale is None else scale
@@ -130,7 +192,7 @@ def run_on_rank(group, case, attend=sw.attention):
     rank = 0 if group is None else group.rank()
     inputs = case.local_inputs(rank)
     before = {name: x.detach().clone() for name, x in inputs.items()}
-    out = attend(**inputs, group=group, **case.options)
+    out = attend(group=group, **case.arguments(inputs))
     if any(x.requires_grad for x in inputs.values()):
         out.backward(case.loss_weights(rank))
     assert all(torch.equal(inputs[name], x) for name, x in before.items()), "an input changed"
@@ -148,7 +210,7 @@ def one_process(case, attend=dense_attention, dtype=torch.float64):
         name: (x.to(dtype) if x.is_floating_point() else x).requires_grad_(case.trains(name))
         for name, x in case.whole_inputs().items()
     }
-    out = attend(**inputs, **case.options)
+    out = attend(**case.arguments(inputs))
     if out.requires_grad:
         ranks = range(len(case.sizes))
         sum((out[:, case.held(r)] * case.loss_weights(r)).sum() for r in ranks).backward()
@@ -200,6 +262,12 @@ def random_pipeline(draw):
     )
 
 
+def random_form(draw, width, rotates=True):
+    norms = [draw.choice(["head", "across", "across", None]) for _ in "qk"]
+    pairs = draw.choice([0, 1, width // 2, width // 2]) if rotates else 0
+    return Form(*norms, pairs, draw.random() < 0.5, draw.random() < 0.5)
+
+
 def random_case(seed, ranks):
     draw = random.Random(seed * 100 + ranks)
 
@@ -227,18 +295,20 @@ def random_case(seed, ranks):
     if draw.random() < 0.3:
         options |= {"sizes": sizes, "key_sizes": key_sizes, "check": draw.random() < 0.3}
     mask_shape = tuple(draw.choice([1, n, n]) for n in (batch, heads, rows, keys))
+    width, trainable = draw.choice([3, 8]), ("q", "k", "v", "sinks", "q_weight", "k_weight")
     return Case(
         sizes,
         heads,
         kv_heads,
         batch,
-        width=draw.choice([3, 8]),
+        width=width,
         value_width=sometimes(0.3, draw.choice([4, 16])),
         key_sizes=key_sizes,
         mask_shape=sometimes(0.4, mask_shape[draw.choice([0, 0, 2]) :]),
         mask_kind=draw.choice(["bool", "bool", "bias", "learned"]),
         sinks=draw.random() < 0.25,
-        frozen=tuple(name for name in ("q", "k", "v", "sinks") if draw.random() < 0.15),
+        form=sometimes(0.5, random_form(draw, width, rotates=key_sizes is None)),
+        frozen=tuple(name for name in trainable if draw.random() < 0.15),
         layout=draw.choice(["contiguous", "fused", "transposed", "strided"]),
         seed=seed,
         options=options,

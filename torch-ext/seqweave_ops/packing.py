@@ -13,9 +13,12 @@ from torch import Tensor
 
 from .backend import use_triton
 from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
+from .norm_rope import Transform, forward_torch
 
 Tensors = tuple[Tensor | None, Tensor | None, Tensor | None]
 Flags = tuple[bool, bool, bool]
+Transforms = tuple[Transform | None, Transform | None, Transform | None]
+AS_THEY_ARE = None, None, None
 
 BLOCKS_PER_LAUNCH = 8
 # Four warps then have 64 bytes of bf16 a thread in flight, which also pays for their index sums.
@@ -32,10 +35,17 @@ ROW_BITS = 30  # its second: first row and rows
 HEAD_BITS = 15  # its third: first head and heads, of q and of k and v
 
 
-def pack(layout: Layout, tensors: Tensors, *, device: torch.device | None = None) -> Tensor:
+def pack(
+    layout: Layout,
+    tensors: Tensors,
+    transforms: Transforms = AS_THEY_ARE,
+    *,
+    device: torch.device | None = None,
+) -> Tensor:
     """A new flat buffer that holds the layout's blocks of the [B, s, heads, width] `tensors`.
 
-    They may have any strides and floating dtypes. `device` is needed only if all are None.
+    They may have any strides and floating dtypes. Each is transformed on the way, and rounded
+    once. `device` is needed only if all are None.
     """
     if device is None:
         device = next((tensor.device for tensor in tensors if tensor is not None), None)
@@ -44,8 +54,8 @@ def pack(layout: Layout, tensors: Tensors, *, device: torch.device | None = None
     buffer = torch.empty(layout.numel, dtype=layout.dtype, device=device)
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        move = pack_triton if use_triton(buffer.device) else pack_torch
-        move(layout, buffer, tensors)
+        move = pack_triton if use_triton(buffer.device) and not any(transforms) else pack_torch
+        move(layout, buffer, tensors, transforms)
     return buffer
 
 
@@ -70,21 +80,33 @@ def unpack(
         move(layout, buffer, tensors, add)
 
 
-def pack_triton(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
+def pack_triton(
+    layout: Layout, buffer: Tensor, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
+) -> None:
     _launch(_kernels().pack_kernel, _launches(layout, False, False), layout, buffer, tensors)
 
 
 @torch.no_grad()
-def pack_torch(layout: Layout, buffer: Tensor, tensors: Tensors) -> None:
+def pack_torch(
+    layout: Layout, buffer: Tensor, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
+) -> None:
     for piece in layout.pieces:
-        values = _select(tensors, piece)
-        if piece.scales is not None:
-            values = values.float()
-            scales = values.abs().amax(-1, keepdim=True).clamp_(min=MIN_SCALE)
-            scales.nan_to_num_(nan=torch.nan, posinf=torch.nan)
-            piece.scales.of(buffer.view(torch.float32)).copy_(scales)
-            values = (values * scales.reciprocal_()).mul_(SCALED_PEAK[layout.dtype])
-        piece.data.of(buffer).copy_(values)
+        source, data = _select(tensors, piece), piece.data.of(buffer)
+        slots = None if piece.scales is None else piece.scales.of(buffer.view(torch.float32))
+        if (transform := transforms[piece.tensor]) is None:
+            _write(source, data, slots)
+            continue
+        for rows, values in forward_torch(transform, source, piece.row, piece.head):
+            _write(values, data[:, rows], None if slots is None else slots[:, rows])
+
+
+def _write(values: Tensor, data: Tensor, scale_slots: Tensor | None) -> None:
+    if scale_slots is not None:
+        values = values.float()
+        scales = values.abs().amax(-1, keepdim=True).clamp_(min=MIN_SCALE)
+        scale_slots.copy_(scales.nan_to_num_(nan=torch.nan, posinf=torch.nan))
+        values = (values * scales.reciprocal_()).mul_(SCALED_PEAK[data.dtype])
+    data.copy_(values)
 
 
 def unpack_triton(layout: Layout, buffer: Tensor, tensors: Tensors, add: Flags) -> None:

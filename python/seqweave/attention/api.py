@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
 from seqweave.attention.kernels.base import Kernel
+from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.ops import through_ops
 from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
 from seqweave.attention.passes import AttentionFunction
@@ -36,6 +37,7 @@ def attention(
     cu_seqlens: Integers | None = None,
     replicated: Sequence[int] = (0, 0),
     sinks: Tensor | None = None,
+    qk_transform: NormRope | None = None,
     kernel: KernelChoice = None,
     chunks: int | str | Pipeline = "auto",
     wire_dtype: torch.dtype | None = None,
@@ -54,6 +56,7 @@ def attention(
         cu_seqlens: the boundaries of packed documents among all S tokens, with B == 1.
         replicated: how many leading and trailing tokens of q, k and v every rank holds.
         sinks: [H] logits that join each softmax's denominator.
+        qk_transform: a norm and rotation of q and k, applied as they are packed.
         kernel: the local attention: "flash2", "flash3", "sage", a Kernel, or a callable
             f(q, k, v). SDPA by default.
         chunks: "auto", the pipeline's depth (1 is the serial exchange), or a Pipeline.
@@ -68,7 +71,7 @@ def attention(
     Raises:
         ValueError: on every rank, if any rank's arguments are bad or the ranks disagree.
     """
-    inputs = Inputs(q, k, v, attn_mask, sinks)
+    inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(qk_transform))
     options = Options(
         is_causal,
         scale,
@@ -82,13 +85,15 @@ def attention(
         sizes,
         key_sizes,
         check,
+        qk_transform,
     )
     # Selective checkpointing is a dispatch mode, and can only keep what an op returns.
     watched = torch.compiler.is_compiling() or _len_torch_dispatch_stack() > 0
     run = _eager
     if watched:
         is_plain = callable(kernel) and not isinstance(kernel, Kernel)
-        run = _eager_between_graphs if is_plain else _as_op
+        fits_op = not is_plain and (qk_transform is None or isinstance(qk_transform, NormRope))
+        run = _as_op if fits_op else _eager_between_graphs
     output: Tensor = run(inputs, options, resolve(group))
     return output
 
@@ -104,9 +109,16 @@ def explain(
     **keywords: Any,
 ) -> Explanation:
     """The plan that `attention` would follow with the same arguments. Every rank must call it."""
-    inputs, options = Inputs(q, k, v, attn_mask, sinks), Options(**keywords)
+    options = Options(**keywords)
+    inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(options.qk_transform))
     call = prepare(inputs, options, _context(inputs), resolve(group))
-    return Explanation.of(call, automatic=options.chunks == "auto")
+    return Explanation.of(call, options)
+
+
+def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:
+    if not isinstance(transform, NormRope):  # anything but None is reported later, to all ranks
+        return None, None, None, None
+    return transform.q_weight, transform.k_weight, transform.cos, transform.sin
 
 
 def _eager(

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave.agreement import agree, round_number
+from seqweave.attention import norm_rope
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
 from seqweave.attention.kernels.sdpa import default_kernel
@@ -17,6 +18,7 @@ from seqweave.plan.pattern import Pattern
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Plan, cached_plan
 from seqweave.plan.work import Pipeline, Problem
+from seqweave_ops.packing import Flags
 
 Counts = tuple[int, ...]
 
@@ -44,6 +46,14 @@ class Call(NamedTuple):
     needs_grad: Inputs[bool, bool]
     checks: bool
     number: int  # among the group's agreements; pairs a backward with its forward
+    eps: float  # of the qk_transform, whose tensors are among the inputs
+    interleaved: bool
+
+    @property
+    def returning_grads(self) -> Flags:
+        """Which of dq, dk and dv go back to their owners. A norm's weight needs its input's."""
+        needs = self.needs_grad
+        return needs.q or needs.q_weight, needs.k or needs.k_weight, needs.v
 
 
 def prepare(
@@ -58,6 +68,9 @@ def prepare(
     try:
         check_tensors(inputs, context.dtype, context.autocast)
         options = options.normalized(ranks)
+        if options.qk_transform is not None:
+            tables_need_grad = context.needs_grad.cos or context.needs_grad.sin
+            norm_rope.check(options.qk_transform, inputs.q, inputs.k, tables_need_grad)
         kernel = named_kernel(options.kernel)
         demanded = demands(inputs, options, context.needs_grad)
         if kernel is not None:
@@ -77,7 +90,7 @@ def prepare(
         sizes, key_sizes = _assumed_sizes(options, lengths, ranks)
     problem = _problem(inputs, options, sizes, key_sizes)
 
-    q, k, v, mask, _ = inputs
+    q, k, v, mask = inputs[:4]
     dtype, foreign = context.dtype, kernel is not None
     kernel = kernel or default_kernel(q, v, dtype, mask, frozenset(demanded), problem.keys.total)
     wire_dtype = options.wire_dtype or dtype
@@ -94,6 +107,7 @@ def prepare(
         pipeline = cost.fixed_depth(options.chunks, problem, setting)
     else:
         pipeline = cost.choose(problem, machine_of(group, q.device, dtype), setting)
+    transform = options.qk_transform or norm_rope.NormRope()
     return Call(
         group,
         cached_plan(problem, pipeline, rank, "window" in kernel.abilities),
@@ -109,6 +123,8 @@ def prepare(
         context.needs_grad,
         options.check,
         0 if group is None else round_number(group),
+        transform.eps,
+        transform.interleaved,
     )
 
 
@@ -141,10 +157,11 @@ def _assumed_sizes(options: Options, lengths: Counts, ranks: int) -> tuple[Count
 def _header_fields(
     inputs: Inputs[Tensor, Tensor | None], options: Options, context: Context, kernel: Kernel | None
 ) -> dict[str, object]:
-    q, k, v, mask, sinks = inputs
+    q, k, v, mask, sinks = inputs[:5]
     return {
         **options._asdict(),
         "kernel": "sdpa" if kernel is None else (kernel.name, sorted(kernel.abilities)),
+        "qk_transform": norm_rope.describe(options.qk_transform),
         "batch size": q.shape[0],
         "query heads": q.shape[2],
         "key heads": k.shape[2],
@@ -165,7 +182,7 @@ def _problem(
     inputs: Inputs[Tensor, Tensor | None], options: Options, sizes: Counts, key_sizes: Counts
 ) -> Problem:
     """Raises only on facts that all ranks share, so that all raise alike."""
-    q, k, v, mask, _ = inputs
+    q, k, v, mask = inputs[:4]
     queries, keys = Sharding(sizes, *options.replicated), Sharding(key_sizes, *options.replicated)
     batch, _, heads, width = q.shape
     if mask is not None:
@@ -176,6 +193,8 @@ def _problem(
                 f"attn_mask covers all ranks' tokens, so it must broadcast to {list(whole)}, "
                 f"got {list(mask.shape)}"
             )
+    if inputs.cos is not None and sizes != key_sizes:
+        raise ValueError(f"{norm_rope.OWN_LENGTH}: sizes are {sizes} and key_sizes {key_sizes}")
     documents = cast(Counts | None, options.cu_seqlens)
     if documents is not None and (batch, queries.total, keys.total) != (
         1,

@@ -15,7 +15,7 @@ from seqweave.plan.shards import consecutive, count
 from seqweave.plan.steps import Plan
 from seqweave_ops import backend
 from seqweave_ops.layout import SCALED_PEAK, Block, Layout, views
-from seqweave_ops.packing import Flags, Tensors, pack, unpack
+from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
 
 Widths = tuple[int, int, int]
 
@@ -104,9 +104,11 @@ class Exchange:
         self._device = device
         self._pending: dict[Route, Callable[[], Tensor]] = {}
 
-    def send_to_workers(self, route: Route, tensors: Tensors) -> None:
+    def send_to_workers(
+        self, route: Route, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
+    ) -> None:
         with traced("pack", route.name):
-            buffer = pack(route.owner.layout, tensors, device=self._device)
+            buffer = pack(route.owner.layout, tensors, transforms, device=self._device)
         self._start(route, buffer, route.owner, route.worker)
 
     def receive_slab(self, route: Route) -> Tensor:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from seqweave.attention.call import Call
+from seqweave.attention.norm_rope import describe
+from seqweave.attention.options import Options
 from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
 from seqweave.plan.work import Chunk, Pipeline
@@ -15,10 +17,12 @@ class Explanation:
     call: Call
     machine: cost.Machine
     automatic: bool
+    qk_transform: str
 
     @classmethod
-    def of(cls, call: Call, automatic: bool) -> "Explanation":
-        return cls(call, machine_of(call.group, call.device, call.dtype), automatic)
+    def of(cls, call: Call, options: Options) -> "Explanation":
+        machine = machine_of(call.group, call.device, call.dtype)
+        return cls(call, machine, options.chunks == "auto", describe(options.qk_transform))
 
     @property
     def pipeline(self) -> Pipeline:
@@ -48,6 +52,7 @@ class Explanation:
             f"tokens in shards of {list(problem.queries.sizes)}, {problem.heads} query and "
             f"{problem.kv_heads} key heads of {problem.widths[0]}, {call.dtype}",
             f"kernel:    {call.kernel.name}",
+            f"transform: {self.qk_transform}",
             f"chunks:    {self.pipeline}",
             f"why:       {self._reason()}",
             f"machine:   {machine.flops / 1e9:,.0f} GFLOP/s, link {machine.link / 1e6:,.0f} MB/s "

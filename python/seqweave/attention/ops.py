@@ -15,8 +15,15 @@ from seqweave import compiling
 from seqweave.attention.bundle import ALIGNMENT, bundle, unbundle
 from seqweave.attention.call import Call, Context, prepare
 from seqweave.attention.kernels.base import INSTANCES, Kernel
+from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
-from seqweave.attention.passes import flatten, run_backward, run_forward, unflatten
+from seqweave.attention.passes import (
+    flatten,
+    read_by_backward,
+    run_backward,
+    run_forward,
+    unflatten,
+)
 from seqweave.plan.steps import cached_plan
 from seqweave.plan.work import Pipeline
 
@@ -31,7 +38,7 @@ def through_ops(
     seed: Tensor | None,
 ) -> Tensor:
     chunks, kernel = options.chunks, options.kernel
-    pipeline = None
+    pipeline, transform = None, options.qk_transform or NormRope()
     if isinstance(chunks, Pipeline):
         pipeline = [int(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
     # As tensors, lengths that change from step to step cause no recompilation.
@@ -58,6 +65,8 @@ def through_ops(
         pipeline,
         options.wire_dtype,
         options.check,
+        transform.eps,
+        bool(transform.interleaved),
         context.dtype,
         context.autocast,
         list(context.needs_grad),
@@ -72,6 +81,10 @@ def _forward(
     v: Tensor,
     attn_mask: Tensor | None,
     sinks: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
     seed: Tensor | None,
     cu_seqlens: Tensor | None,
     sizes: Tensor | None,
@@ -89,11 +102,13 @@ def _forward(
     pipeline: Sequence[int] | None,
     wire_dtype: torch.dtype | None,
     check: bool,
+    eps: float,
+    interleaved: bool,
     dtype: torch.dtype,
     autocast: bool,
     needs_grad: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = Inputs(q, k, v, attn_mask, sinks)
+    inputs = Inputs(q, k, v, attn_mask, sinks, q_weight, k_weight, cos, sin)
     kernel = kernel_name if kernel_id is None else INSTANCES[kernel_id]
     options = Options(
         is_causal=is_causal,
@@ -108,6 +123,7 @@ def _forward(
         sizes=sizes,
         key_sizes=key_sizes,
         check=check,
+        qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved),
     )
     context = Context(dtype, autocast, Inputs(*needs_grad))
     call = prepare(inputs, options, context, compiling.named_group(group))
@@ -144,8 +160,7 @@ def _backward(
     grad: Tensor,
     data: Tensor,
     index: Tensor,
-    attn_mask: Tensor | None,
-    sinks: Tensor | None,
+    inputs: Sequence[Tensor | None],
     templates: Sequence[Tensor],
 ) -> list[Tensor]:
     """The needed gradients. `templates` hold no memory, and give their shapes and dtypes."""
@@ -156,7 +171,7 @@ def _backward(
     group = compiling.named_group(state["group"])
     call = Call(**state | {"group": group, "plan": plan, "kernel": kernel})
     with torch.no_grad():
-        grads = run_backward(call, unflatten(tensors, structure), grad, attn_mask, sinks)
+        grads = run_backward(call, unflatten(tensors, structure), grad, Inputs(*inputs))
     needed = (grad for grad in grads if grad is not None)
     return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]
 
@@ -173,12 +188,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.likes = [
         (x.shape, x.dtype) for x, need in zip(tensors, ctx.needs_grad, strict=True) if need
     ]
-    ctx.save_for_backward(*output[1:], tensors.attn_mask, tensors.sinks)
+    ctx.save_for_backward(*output[1:], *read_by_backward(tensors, Inputs(*ctx.needs_grad)))
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     templates = [grad.new_empty(0, *shape, dtype=dtype) for shape, dtype in ctx.likes]
-    grads = iter(_backward(grad, *ctx.saved_tensors, templates))
+    data, index, *inputs = ctx.saved_tensors
+    grads = iter(_backward(grad, data, index, inputs, templates))
     return *(next(grads) if need else None for need in ctx.needs_grad), *[None] * ctx.others
 
 

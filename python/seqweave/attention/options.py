@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.plain import Attention
+from seqweave.attention.norm_rope import NormRope
 from seqweave.plan.work import Pipeline
 from seqweave_ops.layout import FLOAT_DTYPES
 
@@ -22,13 +23,17 @@ Optional = TypeVar("Optional")
 
 
 class Inputs(NamedTuple, Generic[Required, Optional]):
-    """The differentiable arguments, or one fact about each."""
+    """The tensor arguments, with those of `qk_transform`, or one fact about each."""
 
     q: Required
     k: Required
     v: Required
     attn_mask: Optional
     sinks: Optional
+    q_weight: Optional
+    k_weight: Optional
+    cos: Optional
+    sin: Optional
 
 
 class Options(NamedTuple):
@@ -46,6 +51,7 @@ class Options(NamedTuple):
     sizes: Integers | None = None
     key_sizes: Integers | None = None
     check: bool = True
+    qk_transform: NormRope | None = None
 
     def normalized(self, ranks: int) -> "Options":
         if not 0 <= self.dropout_p <= 1:
@@ -56,6 +62,9 @@ class Options(NamedTuple):
             raise ValueError(f'chunks must be "auto", a Pipeline or at least 1, got {chunks!r}')
         if self.wire_dtype is not None and self.wire_dtype not in WIRE_DTYPES:
             raise ValueError(f"wire_dtype must be one of {WIRE_DTYPES}, got {self.wire_dtype!r}")
+        if not isinstance(self.qk_transform, NormRope | None):
+            got = type(self.qk_transform).__name__
+            raise ValueError(f"qk_transform must be a NormRope, got {got}")
         return self._replace(
             is_causal=bool(self.is_causal),
             scale=None if self.scale is None else float(self.scale),
@@ -114,7 +123,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 def check_tensors(
     inputs: Inputs[Tensor, Tensor | None], dtype: torch.dtype, autocast: bool
 ) -> None:
-    q, k, v, mask, sinks = inputs
+    q, k, v, mask, sinks = inputs[:5]
     for name, tensor in zip(inputs._fields, inputs, strict=True):
         if tensor is None and name not in "qkv":
             continue

@@ -10,8 +10,14 @@ from torch import Tensor
 from seqweave.agreement import agree
 from seqweave.attention import schedule
 from seqweave.attention.call import Call
+from seqweave.attention.norm_rope import NormRope, transforms
 from seqweave.attention.options import Inputs
 from seqweave.attention.schedule import Saved
+from seqweave.attention.tracing import traced
+from seqweave_ops import norm_rope
+from seqweave_ops.norm_rope import Transform
+
+SomeInputs = Inputs[Any, Tensor | None]
 
 
 def run_forward(
@@ -21,16 +27,51 @@ def run_forward(
         _without_autocast(call.device),
         nullcontext() if seed is None else _own_randomness(call, seed),
     ):
-        return schedule.forward(call, inputs)
+        for_q, for_k = _transforms(call, inputs)
+        ready = _measured(for_q, inputs.q, "q"), _measured(for_k, inputs.k, "k"), None
+        return schedule.forward(call, inputs, ready)
 
 
-def run_backward(
-    call: Call, saved: Saved, grad: Tensor, mask: Tensor | None, sinks: Tensor | None
-) -> Inputs[Tensor | None, Tensor | None]:
+def read_by_backward(inputs: SomeInputs, needs_grad: Inputs[bool, bool]) -> SomeInputs:
+    """The inputs to save. Only a norm's backward reads q or k as it was given."""
+    q_is_read = inputs.q_weight is not None and (needs_grad.q or needs_grad.q_weight)
+    k_is_read = inputs.k_weight is not None and (needs_grad.k or needs_grad.k_weight)
+    return Inputs(
+        inputs.q if q_is_read else None, inputs.k if k_is_read else None, None, *inputs[3:]
+    )
+
+
+def run_backward(call: Call, saved: Saved, grad: Tensor, inputs: SomeInputs) -> list[Tensor | None]:
+    """A gradient for each input that needs one, and None for the others."""
     if call.group is not None and call.checks:
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
     with _without_autocast(call.device):
-        return schedule.backward(call, saved, grad, mask, sinks)
+        grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks)
+        weight_grads: list[Tensor | None] = [None, None]
+        trains_weight = call.needs_grad.q_weight, call.needs_grad.k_weight
+        for i, transform in enumerate(_transforms(call, inputs)):
+            if transform is not None and (packed := grads[i]) is not None:
+                with traced("transform", f"grad {'qk'[i]}"):
+                    dx, weight_grads[i] = norm_rope.backward(
+                        transform, packed, inputs[i], call.input_dtypes[i], trains_weight[i]
+                    )
+                grads[i] = dx if call.needs_grad[i] else None
+    return [*grads, *weight_grads, None, None]
+
+
+def _transforms(call: Call, inputs: SomeInputs) -> list[Transform | None]:
+    q_weight, k_weight, cos, sin = inputs[5:]
+    if q_weight is None and k_weight is None and cos is None:
+        return [None, None]
+    spec = NormRope(q_weight, k_weight, call.eps, cos, sin, call.interleaved)
+    return transforms(spec, call.dtype)
+
+
+def _measured(transform: Transform | None, x: Tensor, name: str) -> Transform | None:
+    if transform is None or not transform.spans_heads(x.shape[3]):
+        return transform
+    with traced("statistics", name):
+        return norm_rope.with_statistics(transform, x)
 
 
 def _without_autocast(device: torch.device) -> Any:
@@ -79,15 +120,18 @@ class AttentionFunction(torch.autograd.Function):
         kept, ctx.structure = flatten(saved)
         ctx.call = call
         # The empty tensor makes even a rank with nothing to save rerun under checkpointing.
-        ctx.save_for_backward(output.new_empty(0), inputs.attn_mask, inputs.sinks, *kept)
+        ctx.save_for_backward(
+            output.new_empty(0), *read_by_backward(inputs, call.needs_grad), *kept
+        )
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, mask, sinks, *kept = ctx.saved_tensors
-        saved = unflatten(kept, ctx.structure)
+        _, *kept = ctx.saved_tensors
+        count = len(Inputs._fields)
+        inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
         with torch.no_grad():
-            grads = run_backward(ctx.call, saved, grad, mask, sinks)
+            grads = run_backward(ctx.call, saved, grad, inputs)
         if torch.is_grad_enabled():
             anchor = grad.new_empty(0, requires_grad=True)
             return None, None, *(x if x is None else _Final.apply(anchor, x) for x in grads)

@@ -22,7 +22,7 @@ from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message
 from seqweave.plan.steps import Attend, Start, Wait
 from seqweave.plan.tiles import Tile
-from seqweave_ops.packing import Tensors
+from seqweave_ops.packing import Tensors, Transforms
 
 NO_ADDS = False, False, False
 
@@ -36,8 +36,10 @@ class Saved(NamedTuple):
     kernel_memos: list[Any]
 
 
-def forward(call: Call, inputs: Inputs[Tensor, Tensor | None]) -> tuple[Tensor, Saved]:
-    q, k, v, mask, sinks = inputs
+def forward(
+    call: Call, inputs: Inputs[Tensor, Tensor | None], transforms: Transforms
+) -> tuple[Tensor, Saved]:
+    q, k, v, mask, sinks = inputs[:5]
     plan, training = call.plan, any(call.needs_grad)
     route = routes(plan, call.dtype, call.wire_dtype)
     exchange, local, guard = (
@@ -75,7 +77,7 @@ def forward(call: Call, inputs: Inputs[Tensor, Tensor | None]) -> tuple[Tensor, 
     for step in plan.steps:
         match step:
             case Start(message) if message.inbound:
-                exchange.send_to_workers(route[message], (q, k, v))
+                exchange.send_to_workers(route[message], (q, k, v), transforms)
             case Wait(message) if message.inbound:
                 receive(message)
             case Attend(tiles):
@@ -92,10 +94,11 @@ def forward(call: Call, inputs: Inputs[Tensor, Tensor | None]) -> tuple[Tensor, 
 
 def backward(
     call: Call, saved: Saved, grad: Tensor, mask: Tensor | None, sinks: Tensor | None
-) -> Inputs[Tensor | None, Tensor | None]:
+) -> list[Tensor | None]:
+    """The gradients of q and k as they were packed, and of v, the mask and the sinks."""
     plan, needs = call.plan, call.needs_grad
     forward_route = routes(plan, call.dtype, call.wire_dtype)
-    route = routes(plan, call.dtype, call.wire_dtype, needs[:3])
+    route = routes(plan, call.dtype, call.wire_dtype, call.returning_grads)
     exchange, local, guard = (
         Exchange(call.group, call.device),
         LocalAttention(call, mask),
@@ -113,7 +116,7 @@ def backward(
         torch.zeros(x.shape, dtype=at_least_fp32(x.dtype), device=x.device)
         if x is not None and need
         else None
-        for x, need in zip((mask, sinks), needs[3:], strict=True)
+        for x, need in zip((mask, sinks), (needs.attn_mask, needs.sinks), strict=True)
     )
 
     def receive(message: Message) -> None:
@@ -158,7 +161,7 @@ def backward(
             case Start(message):
                 exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
     guard.close()
-    return Inputs(dq, dk, dv, dmask, dsinks)
+    return [dq, dk, dv, dmask, dsinks]
 
 
 def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:
@@ -174,7 +177,7 @@ def _of_heads(per_head: Tensor | None, message: Message, rank: int) -> Tensor | 
 
 def _input_gradient(call: Call, index: int) -> Tensor | None:
     """Room for the gradient of q, k or v, zeroed only where unpacking will not overwrite it."""
-    if not call.needs_grad[index]:
+    if not call.returning_grads[index]:
         return None
     plan, dtype = call.plan, call.input_dtypes[index]
     problem = plan.problem
