@@ -83,4 +83,15 @@ std::unique_ptr<Handle> all_reduce(ProcessGroup& group, const at::Tensor& buffer
   return std::make_unique<Handle>(group.allreduce(tensors, options), buffer, buffer);
 }
 
+std::unique_ptr<Handle> broadcast(ProcessGroup& group, const at::Tensor& buffer, int src) {
+  check_layout("buffer", buffer);
+  if (src < 0 || src >= group.getSize()) {
+    throw std::invalid_argument("src must be a rank of the group");
+  }
+  c10d::BroadcastOptions options;
+  options.rootRank = src;
+  std::vector<at::Tensor> tensors{bytes(buffer)};
+  return std::make_unique<Handle>(group.broadcast(tensors, options), buffer, buffer);
+}
+
 }  // namespace seqweave

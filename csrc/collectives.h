@@ -27,4 +27,7 @@ std::unique_ptr<Handle> reduce_scatter(c10d::ProcessGroup& group, const at::Tens
 std::unique_ptr<Handle> all_reduce(c10d::ProcessGroup& group, const at::Tensor& buffer,
                                    const std::string& op);
 
+// In place, from the rank `src` of the group.
+std::unique_ptr<Handle> broadcast(c10d::ProcessGroup& group, const at::Tensor& buffer, int src);
+
 }  // namespace seqweave

@@ -43,3 +43,9 @@ def reduce_scatter(group, recv, send, direct=False):
 
 def all_reduce(group, buffer, op):
     return LateHandle(lambda: fallback.all_reduce(group, buffer, op))
+
+
+def broadcast(group, buffer, src):
+    if group.rank() != src:
+        poison(buffer)
+    return LateHandle(lambda: fallback.broadcast(group, buffer, src))

@@ -24,4 +24,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("reduce_scatter", &seqweave::reduce_scatter, "group"_a, "recv"_a, "send"_a,
              "direct"_a = false, without_gil);
   module.def("all_reduce", &seqweave::all_reduce, "group"_a, "buffer"_a, "op"_a, without_gil);
+  module.def("broadcast", &seqweave::broadcast, "group"_a, "buffer"_a, "src"_a, without_gil);
 }

@@ -52,6 +52,11 @@ def share(group: ProcessGroup, value: Any) -> list[Any]:
     return side.gather_json(text, [size for (size,) in sizes])
 
 
+def broadcast_on_host(group: ProcessGroup, buffer: torch.Tensor, src: int) -> None:
+    """Copy rank `src`'s contiguous CPU bytes into the others', whatever `group`'s backend."""
+    _side_group(group).broadcast(buffer, src)
+
+
 def round_number(group: ProcessGroup) -> int:
     """How many times `agree` has succeeded on this group; the same on all its ranks."""
     side = _side_groups.get(group)
@@ -72,6 +77,9 @@ class _SideGroup:
         self._sent[:] = header * self._size
         self._gloo.alltoall_base(*self._tensors, [], []).wait()
         return list(_HEADER.iter_unpack(self._received))
+
+    def broadcast(self, buffer: torch.Tensor, src: int) -> None:
+        self._gloo.broadcast(buffer, src).wait()
 
     def gather_json(self, text: bytes, sizes: list[int]) -> list[Any]:
         width = max(sizes)

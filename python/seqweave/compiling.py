@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C import _len_torch_dispatch_stack
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import ProcessGroup
@@ -13,6 +14,11 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 TAGS = (torch.Tag.cudagraph_unsafe,)
 
 _awaiting_lowering: list[OpOverload] = []
+
+
+def is_watched() -> bool:
+    """Whether a compiler or a dispatch mode, such as selective checkpointing, must see one op."""
+    return torch.compiler.is_compiling() or _len_torch_dispatch_stack() > 0
 
 
 def group_name(group: ProcessGroup | None) -> str | None:

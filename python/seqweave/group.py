@@ -26,3 +26,9 @@ def resolve(group: Group) -> ProcessGroup | None:
     raise TypeError(
         f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {type(group).__name__}"
     )
+
+
+def resolve_parallel(group: Group) -> ProcessGroup | None:
+    """As `resolve`, but a group of one rank is "not parallel" too."""
+    resolved = resolve(group)
+    return None if resolved is None or resolved.size() == 1 else resolved

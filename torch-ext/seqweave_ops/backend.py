@@ -55,6 +55,9 @@ class Transport(Protocol):
     def all_reduce(self, group: ProcessGroup, buffer: Tensor, op: str) -> Handle:
         """Reduce in place by "sum", "max", "min" or "product"."""
 
+    def broadcast(self, group: ProcessGroup, buffer: Tensor, src: int) -> Handle:
+        """Copy the buffer of the group's rank `src` into the others'."""
+
 
 _setting: str | None = None
 _transport: Transport | None = None

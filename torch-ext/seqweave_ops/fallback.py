@@ -98,6 +98,14 @@ def all_reduce(group: ProcessGroup, buffer: Tensor, op: str) -> Handle:
     return Handle(work, buffer, buffer)
 
 
+def broadcast(group: ProcessGroup, buffer: Tensor, src: int) -> Handle:
+    _check_layout("buffer", buffer)
+    if not 0 <= src < group.size():
+        raise ValueError("src must be a rank of the group")
+    work = dist.broadcast(_bytes(buffer), group=group, async_op=True, group_src=src)
+    return Handle(work, buffer, buffer)
+
+
 def _flat(buffer: Tensor) -> Tensor:
     # view(-1) would keep the arbitrary stride of a tensor with one element or none.
     return buffer.detach().as_strided((buffer.numel(),), (1,))

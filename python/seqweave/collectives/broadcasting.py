@@ -1,0 +1,113 @@
+"""`broadcast`: tensors travel as tensors, and whatever holds them as a pickle."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.agreement import agree, broadcast_on_host
+from seqweave.collectives import dispatch
+from seqweave.collectives.buffers import dense
+from seqweave.collectives.request import Request, place_in, refusal, source_rank
+from seqweave.group import Group, resolve_parallel
+from seqweave_ops import backend
+
+
+def broadcast(item: Any, group: Group, *, src: int = 0, check: bool = True) -> Any:
+    """The `item` of the group's rank `src`; the others' is ignored. There is no gradient.
+
+    Tensors anywhere inside it arrive contiguous, on the receiver's own device of the same type.
+    The rest is pickled, so the group must be trusted. With `check=False`, every rank passes one
+    tensor of the same shape, dtype and device type.
+    """
+    if check:
+        return _broadcast_item(item, resolve_parallel(group), src)
+    x = item.detach() if isinstance(item, Tensor) else item
+    return dispatch.run(Request("broadcast", False, src=src), x, group)
+
+
+@torch._disable_dynamo
+def _broadcast_item(item: Any, group: ProcessGroup | None, src: int) -> Any:
+    rank, ranks = place_in(group)
+    tensors: list[Tensor] = []
+    skeleton = message = b""
+    try:
+        src = source_rank(src, ranks)
+        if rank == src:
+            skeleton, tensors = _take_apart(item)
+            message = pickle.dumps((skeleton, [(x.shape, x.dtype, x.device.type) for x in tensors]))
+    except Exception as error:  # Pickling runs the item's own code.
+        raise refusal("broadcast", f"{type(error).__name__}: {error}", group) from error
+    if group is None:
+        return _Unpickler(skeleton, tensors).load()
+
+    length, is_tensor = agree(group, "broadcast", {"src": src}, [len(message), _travels(item)])[src]
+    buffer = bytearray(message if rank == src else length)
+    broadcast_on_host(group, torch.frombuffer(buffer, dtype=torch.uint8), src)
+    if rank != src:
+        skeleton, kinds = pickle.loads(buffer)
+        tensors = [torch.empty(shape, dtype=dtype, device=on) for shape, dtype, on in kinds]
+    _fill(tensors, group, src)
+    if is_tensor:
+        return tensors[0]
+    try:
+        result = _Unpickler(skeleton, tensors).load()
+    except Exception as error:  # such as a class that only the source can import
+        raise refusal("broadcast", f"{type(error).__name__}: {error}", group) from error
+    agree(group, "broadcast", {})
+    return result
+
+
+def _fill(tensors: list[Tensor], group: ProcessGroup, src: int) -> None:
+    transfers = []
+    for x in tensors:
+        if x.numel() == 0:
+            continue
+        if x.is_cpu and not _carries_cpu_tensors(group):
+            broadcast_on_host(group, x.as_strided((x.numel(),), (1,)).view(torch.uint8), src)
+        else:
+            transfers.append(backend.transport().broadcast(group, x, src))
+    for transfer in transfers:
+        transfer.wait()
+
+
+def _carries_cpu_tensors(group: ProcessGroup) -> bool:
+    return any(device.type == "cpu" for device in group._device_types)
+
+
+def _travels(value: object) -> bool:
+    """Whether `value` is all in its shape, dtype and bytes."""
+    return (
+        isinstance(value, Tensor)
+        and type(value) in (Tensor, torch.nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def _take_apart(item: Any) -> tuple[bytes, list[Tensor]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(item)
+    return file.getvalue(), [dense(x.detach()) for x in pickler.positions]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.positions: dict[Tensor, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.positions.setdefault(value, len(self.positions)) if _travels(value) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._tensors = tensors
+
+    def persistent_load(self, position: int) -> Tensor:
+        return self._tensors[position]

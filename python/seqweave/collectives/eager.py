@@ -1,0 +1,70 @@
+"""Running a Move under eager autograd."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.agreement import agree, round_number
+from seqweave.collectives.handle import Handle
+from seqweave.collectives.moves import Move
+from seqweave.collectives.request import Request
+
+UNCHECKED = -1
+
+
+class Call(NamedTuple):
+    """What a backward pass needs in order to meet the same one on the other ranks."""
+
+    name: str
+    group: ProcessGroup | None
+    number: int  # among the group's agreements, or UNCHECKED
+
+    @staticmethod
+    def just_settled(request: Request, group: ProcessGroup | None) -> "Call":
+        number = round_number(group) if request.check and group is not None else UNCHECKED
+        return Call(request.name, group, number)
+
+    def agree_on_backward(self, move: Move, grad: Tensor) -> None:
+        if self.group is not None and self.number != UNCHECKED:
+            fields = {
+                "which forward call this is for": self.number,
+                "the step": type(move).__name__,
+                "dtype": grad.dtype,
+            }
+            agree(self.group, f"{self.name} backward", fields)
+
+
+def start(request: Request, x: Tensor, group: ProcessGroup | None) -> Handle:
+    needs_grad = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+    lengths = request.settle(x, needs_grad, group)
+    move = request.move(x.shape, lengths, group)
+    if needs_grad:
+        return _recorded(move, x, Call.just_settled(request, group))
+    return move.start(x.detach() if x.requires_grad else x, group)
+
+
+def _recorded(move: Move, x: Tensor, call: Call) -> Handle:
+    # The node is made now, not in wait(): backward then runs in the reverse order of the starts,
+    # which all ranks share even if they wait in different orders.
+    handle = move.start(x.detach(), call.group)
+    handle._output = _Collective.apply(x, handle, move, call)
+    return handle
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, handle: Handle, move: Move, call: Call) -> Tensor:
+        ctx.move, ctx.call = move, call
+        return handle._output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        adjoint, call = ctx.move.adjoint(), ctx.call
+        call.agree_on_backward(adjoint, grad)
+        if grad.requires_grad and torch.is_grad_enabled():
+            handle = _recorded(adjoint, grad, call)
+        else:
+            handle = adjoint.start(grad, call.group)
+        return handle._finish(), None, None, None

@@ -1,0 +1,142 @@
+"""Padding a shard with its neighbours' rows, and the adjoint, which folds them back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.collectives import buffers
+from seqweave.collectives.buffers import Shape, Sizes, resized
+from seqweave.collectives.halo_plan import Run, plan_halo
+from seqweave.collectives.handle import Handle
+from seqweave.collectives.moves import Move
+from seqweave_ops import backend
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(slots=True)
+class _Halo(Move):
+    dim: int
+    sizes: Sizes
+    rank: int
+    before: int
+    after: int
+    mode: str
+    value: float = 0
+
+    def empty_output(self, x: Tensor) -> Tensor:
+        layout = torch.contiguous_format
+        # By strides, since a shard cut from a channels-last tensor is contiguous in no format.
+        if x.ndim in _CHANNELS_LAST and x.stride(-1) != 1 and x.stride(1) == 1:
+            layout = _CHANNELS_LAST[x.ndim]
+        shape = self.output_shape(x.shape)
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+    def _trade(
+        self,
+        x: Tensor,
+        pieces: Sequence[Tensor],
+        rows_out: list[int],
+        rows_in: list[int],
+        group: ProcessGroup,
+    ) -> tuple[Tensor, backend.Handle]:
+        """Send `pieces`. Give the rows that will arrive, joined along `dim`, and their transfer."""
+        dim, shape = self.dim, x.shape
+        row = (*shape[:dim], *shape[dim + 1 :])
+        send, recv = x.new_empty((sum(rows_out), *row)), x.new_empty((sum(rows_in), *row))
+        if pieces:
+            joined = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
+            send.movedim(0, dim).copy_(joined)
+        transfer = backend.transport().all_to_all(
+            group,
+            recv,
+            send,
+            buffers.counts(shape, dim, rows_in),
+            buffers.counts(shape, dim, rows_out),
+        )
+        return recv.movedim(0, dim), transfer
+
+
+class Pad(_Halo):
+    __slots__ = ()
+
+    def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
+        dim, output = self.dim, self.empty_output(x)
+        plan = plan_halo(self.sizes, self.rank, self.before, self.after, self.mode)
+
+        def place(run: Run, rows: Tensor) -> None:
+            output.narrow(dim, run.at, run.width).copy_(_flip(rows, dim) if run.flipped else rows)
+
+        transfer = then = None
+        if plan.communicates:
+            pieces = [x.narrow(dim, run.start, run.length) for run in plan.outgoing]
+            arrived, transfer = self._trade(x, pieces, plan.rows_out, plan.rows_in, group)
+            then = _for_each(place, plan.incoming, arrived, dim)
+        for run in plan.own:  # while the borders travel
+            place(run, x.narrow(dim, run.start, run.length))
+        for rows in plan.blank:
+            output.narrow(dim, rows.start, len(rows)).fill_(self.value)
+        return Handle(output, transfer, then)
+
+    def adjoint(self) -> Move:
+        return Fold(self.dim, self.sizes, self.rank, self.before, self.after, self.mode)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return resized(shape, self.dim, self.before + shape[self.dim] + self.after)
+
+
+class Fold(_Halo):
+    __slots__ = ()
+    adds = True
+
+    def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
+        dim, output = self.dim, self.empty_output(x)
+        plan = plan_halo(self.sizes, self.rank, self.before, self.after, self.mode)
+
+        def take(run: Run) -> Tensor:
+            rows = x.narrow(dim, run.at, run.width)
+            if run.width > run.length:
+                return rows.sum(dim, keepdim=True, dtype=x.dtype)
+            return rows.flip(dim) if run.flipped else rows
+
+        def add(run: Run, rows: Tensor) -> None:
+            output.narrow(dim, run.start, run.length).add_(rows)
+
+        transfer = then = None
+        if plan.communicates:
+            pieces = [take(run) for run in plan.incoming]
+            arrived, transfer = self._trade(x, pieces, plan.rows_in, plan.rows_out, group)
+            then = _for_each(add, plan.outgoing, arrived, dim)
+        if plan.own:  # The first is the shard itself.
+            output.copy_(take(plan.own[0]))
+        for run in plan.own[1:]:
+            add(run, take(run))
+        return Handle(output, transfer, then)
+
+    def adjoint(self) -> Move:
+        return Pad(self.dim, self.sizes, self.rank, self.before, self.after, self.mode)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return resized(shape, self.dim, shape[self.dim] - self.before - self.after)
+
+
+def _for_each(
+    use: Callable[[Run, Tensor], None], runs: Sequence[Run], arrived: Tensor, dim: int
+) -> Callable[[], None]:
+    def then() -> None:
+        pieces = arrived.split_with_sizes([run.length for run in runs], dim)
+        for run, rows in zip(runs, pieces, strict=True):
+            use(run, rows)
+
+    return then
+
+
+def _flip(rows: Tensor, dim: int) -> Tensor:
+    if rows.is_complex():
+        return rows.flip(dim)
+    # flip knows neither float8 nor the wide unsigned integers.
+    return rows.resolve_neg().view(_SAME_WIDTH[rows.itemsize]).flip(dim).view(rows.dtype)
