@@ -115,7 +115,9 @@ def _measure(
         link.set_rate(None, group)
     share = Timing([seconds * part for seconds in timings.pop("compute").samples])
     wire, latency = timings.pop("wire"), timings.pop("latency")
-    return Result(case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks, predicted)
+    return Result(
+        case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks, predicted
+    )
 
 
 def measure_cases(

@@ -83,7 +83,9 @@ class Workload:
         alone = self.device.type == "cpu" and torch.get_num_threads() == 1
         calls = case.kv_heads // parts if alone else 1
         heads = case.heads // parts // calls, case.kv_heads // parts // calls
-        steps = [self.step(attend, self._tensors(case.tokens, *heads, seed)) for seed in range(calls)]
+        steps = [
+            self.step(attend, self._tensors(case.tokens, *heads, seed)) for seed in range(calls)
+        ]
         return lambda: [step() for step in steps], parts / self.ranks
 
     def predicted_seconds(self, group: dist.ProcessGroup) -> float | None:
