@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch.distributed import ProcessGroup
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes
 
 from seqweave.agreement import share
 from seqweave.plan.cost import Machine
@@ -37,6 +39,13 @@ TYPICAL_GPU = Machine(
     host_overhead=6e-5,
 )
 
+_ALL_BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
 _measured: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[str, torch.dtype], Machine]]
 _measured = weakref.WeakKeyDictionary()
 
@@ -60,7 +69,9 @@ def _measure(
             'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
             "call attention once before the capture"
         )
-    own = [*_link(group, device), *_kernel(device, dtype)]
+    # Selective checkpointing must not record calls that its rerun will not make.
+    with _disable_current_modes(), sdpa_kernel(_ALL_BACKENDS):
+        own = [*_link(group, device), *_kernel(device, dtype)]
     link, latency, flops, lanes = map(min, zip(*share(group, own), strict=True))
     return typical._replace(flops=flops, link=link, latency=latency, lanes=lanes)
 
