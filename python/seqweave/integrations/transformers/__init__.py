@@ -1,0 +1,37 @@
+"""`parallelize` for transformers' causal language models.
+
+    Head      labels, loss and logits_to_keep of a model with a language-model head
+    Decoder   whole inputs in, this rank's tokens through the embedding and the layers
+    Tokens    what one forward's layers must know of the whole batch; it travels as their mask
+
+Whatever lies outside those two, such as a vision tower or a classifier, runs whole on every rank.
+"""
+
+import torch
+from torch import nn
+
+from seqweave.integrations.common import Split
+from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
+from seqweave.integrations.transformers.decoder import Decoder
+from seqweave.integrations.transformers.head import Head
+from seqweave.integrations.transformers.trainer import share_samples
+
+__all__ = ["install", "share_samples"]
+
+
+def install(model: nn.Module, split: Split) -> None:
+    outermost: Decoder | Head
+    outermost = decoder = Decoder(find_decoder(model), split)
+    if has_language_head(model):
+        outermost = Head(model, decoder)
+    if _can_run(model):  # Otherwise the first forward rehearses.
+        outermost.rehearse()
+
+
+def _can_run(model: nn.Module) -> bool:
+    """Whether the weights are loaded, whole, and on the device that they will compute on."""
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return all(
+        type(weight) is nn.Parameter and weight.numel() and weight.device.type == device.type
+        for weight in model.parameters()
+    )

@@ -1,0 +1,75 @@
+"""Finds the part of a model to split, and refuses what its modules and config show to be unfit."""
+
+import inspect
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
+_FIXED_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional"}
+
+
+class Refusal(ValueError):
+    """The model cannot be split."""
+
+
+def refuse(module: object, reason: str) -> NoReturn:
+    raise Refusal(f"seqweave cannot split {type(module).__name__}: {reason}")
+
+
+def has_language_head(model: nn.Module) -> bool:
+    arguments = inspect.signature(type(model).forward).parameters
+    return isinstance(model, GenerationMixin) and "labels" in arguments
+
+
+def find_decoder(model: Any) -> nn.Module:
+    """The stack of layers, with its embedding, if nothing about it is known to be unfit."""
+    if model.config.is_encoder_decoder:
+        refuse(model, "it is an encoder-decoder model, not a causal language model")
+    decoder = model.get_decoder()
+    if not isinstance(decoder, PreTrainedModel):  # Some models call their output head "decoder".
+        decoder = model.base_model
+    arguments = inspect.signature(type(decoder).forward).parameters
+    if "input_ids" not in arguments or has_language_head(decoder):
+        refuse(model, "it has no text decoder that takes input_ids")
+    if reason := _obstacle(decoder):
+        refuse(model, reason)
+    if "position_ids" not in arguments:
+        refuse(model, "it takes no position_ids, so a rank cannot tell it where its tokens stand")
+    return decoder
+
+
+def length_dependent_ropes(decoder: nn.Module) -> list[nn.Module]:
+    """The rotary embeddings whose frequencies follow the largest position that they are given."""
+
+    def types(module: nn.Module) -> set[str]:
+        rope_type = getattr(module, "rope_type", "default")
+        return set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}
+
+    return [module for module in decoder.modules() if types(module) - _FIXED_ROPE_TYPES]
+
+
+def _obstacle(decoder: Any) -> str | None:
+    config = decoder.config
+    layer_types = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if "chunked_attention" in layer_types:
+        return "it has chunked attention"
+    if layer_types:
+        return (
+            f"it has layers of type {', '.join(sorted(layer_types))}. Recurrent, convolution and "
+            "sparse layers mix tokens in ways of their own, which would stop at a rank's edge"
+        )
+    for name, module in decoder.named_modules():
+        if isinstance(module, nn.RNNBase | nn.Conv1d):
+            return f"{name} is a recurrent or convolution layer, which would stop at a rank's edge"
+        if isinstance(module, GradientCheckpointingLayer) and length_dependent_ropes(module):
+            return f"{name} has a rotary embedding of its own, which depends on the length"
+        if getattr(module, "attn_temperature_tuning", False):
+            return f"{name} scales queries by their index, and would count from each rank's first"
+    if getattr(config, "alibi", False):
+        return "it uses ALiBi"
+    if not decoder._can_set_attn_implementation():
+        return "it has attention code of its own, outside transformers' AttentionInterface"
+    return None

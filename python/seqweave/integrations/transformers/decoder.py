@@ -1,0 +1,168 @@
+"""Splits a text decoder: whole inputs go in, and its modules see this rank's tokens."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.utils import ModelOutput
+
+from seqweave.attention.api import attention
+from seqweave.attention.kernels.choice import named_kernel
+from seqweave.collectives import all_gather
+from seqweave.integrations.common import Split
+from seqweave.integrations.transformers import rehearsal
+from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
+from seqweave.integrations.transformers.interfaces import ConfigView
+from seqweave.integrations.transformers.patch import (
+    Forward,
+    Inputs,
+    as_asked,
+    holding,
+    refuse_cache,
+    tokens_or_embeddings,
+)
+from seqweave.integrations.transformers.tokens import Attend, Tokens
+
+# The dimension along which an input has one entry a token.
+_TOKEN_DIMS = {
+    "input_ids": 1,
+    "inputs_embeds": 1,
+    "attention_mask": 1,
+    "token_type_ids": 1,
+    "per_layer_inputs": 1,
+    "position_ids": -1,
+}
+# These describe the whole batch's documents, so the layers must not take them for a shard's.
+_PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
+
+
+class Request(NamedTuple):
+    """What a head, which has already compared the ranks' inputs, asks of the decoder."""
+
+    keep_split: int | None = None  # leave the last hidden state split, if this is the length
+    alone: bool = False  # run without the other ranks
+
+
+class Decoder(Forward):
+    def __init__(self, module: Any, split: Split) -> None:
+        super().__init__(module, split)
+        self.request: Request | None = None
+        # These two are set during a forward, and read only outside the checkpointed layers.
+        self.tokens: Tokens | None = None
+        self.positions: Tensor | None = None
+        self._counts_from_zero: bool | None = None  # without position_ids; None until rehearsed
+        kernel = named_kernel(split.options["kernel"])
+        self._takes_masks = kernel is None or "mask" in kernel.abilities
+        for part in module.modules():
+            if isinstance(vars(part).get("config"), PreTrainedConfig):
+                split.set_attribute(part, "config", ConfigView(part.config, self))
+        for rope in length_dependent_ropes(module):
+            _Rope(rope, self)
+
+    def rehearse(self, batch: int = 1) -> None:
+        if self._counts_from_zero is None:
+            self._counts_from_zero = rehearsal.rehearse_decoder(self.module, self._run_with, batch)
+
+    def own(self, length: int) -> range:
+        """This rank's tokens."""
+        sizes = self.split.sizes(length)
+        start = sum(sizes[: self.split.rank])
+        return range(start, start + sizes[self.split.rank])
+
+    def run(self, inputs: Inputs) -> Any:
+        request = self.request or Request()
+        if self.request is None:
+            self.split.agree_on_inputs(type(self.module).__name__, inputs)
+        whole, batch, length = self._completed(inputs)
+        if request.keep_split not in (None, length):
+            refuse(self.module, f"it was given {length} tokens for the {request.keep_split} passed")
+        # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
+        if request.alone or length < self.split.size:
+            output = self._run_with(whole, partial(attention, group=None))
+            return as_asked(output, inputs, self.module)
+
+        sizes = self.split.sizes(length)
+        output = self._run_with(whole, partial(self.split.attention, sizes=sizes), self.own(length))
+        for name, value in list(output.items()):
+            if name != "last_hidden_state" or request.keep_split is None:
+                output[name] = self._gathered(name, value, batch, sizes)
+        return as_asked(output, inputs, self.module)
+
+    @torch._disable_dynamo
+    def _completed(self, inputs: Inputs) -> tuple[Inputs, int, int]:
+        """The checked inputs with their position_ids, the batch size and the length."""
+        refuse_cache(inputs)
+        tokens = tokens_or_embeddings(inputs)
+        batch, length = tokens.shape[:2]
+        self.rehearse(batch)
+        if inputs.get("output_attentions") or self.module.config.output_attentions:
+            raise ValueError("output_attentions: a parallelized model never forms those weights")
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor) or name in (
+                *_PACKING,
+                *_FOR_THE_LOSS,
+                "attention_mask",
+            ):
+                continue
+            if name not in _TOKEN_DIMS:
+                refuse(self.module, f"it is not known how its input {name} divides among tokens")
+            if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
+                raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
+        if inputs.get("position_ids") is None:
+            if not self._counts_from_zero:
+                raise ValueError(
+                    f"{type(self.module).__name__} works out positions in a way of its own, "
+                    "which needs the whole sequence: pass position_ids"
+                )
+            inputs = inputs | {"position_ids": torch.arange(length, device=tokens.device)[None]}
+        return inputs, batch, length
+
+    def _run_with(self, inputs: Inputs, attend: Attend, own: range | None = None) -> ModelOutput:
+        tokens, local = self._local(inputs, attend, own)
+        positions = inputs.get("position_ids")
+        with holding(self, "tokens", tokens), holding(self, "positions", positions):
+            output: ModelOutput = self.__wrapped__(**local)
+        return output
+
+    @torch._disable_dynamo
+    def _local(self, inputs: Inputs, attend: Attend, own: range | None) -> tuple[Tokens, Inputs]:
+        batch, length = tokens_or_embeddings(inputs).shape[:2]
+        tokens = Tokens(inputs, batch, length, attend, self._takes_masks)
+        local = {name: x for name, x in inputs.items() if name not in _PACKING}
+        for name, dim in _TOKEN_DIMS.items():
+            if own is not None and local.get(name) is not None:
+                local[name] = local[name].narrow(dim, own.start, len(own)).contiguous()
+        return tokens, local | {"use_cache": False, "return_dict": True}
+
+    def _gathered(self, name: str, value: Any, batch: int, sizes: list[int]) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(x if x is None else self._gathered(name, x, batch, sizes) for x in value)
+        gather = partial(all_gather, dim=1, group=self.split.group, sizes=sizes, check=False)
+        if name == "router_logits" and value.dim() == 2:  # whole, they give the auxiliary loss
+            return gather(value.unflatten(0, (batch, sizes[self.split.rank]))).flatten(0, 1)
+        if name not in ("last_hidden_state", "hidden_states", "router_logits"):
+            refuse(self.module, f"it is not known how its output {name} divides among tokens")
+        return gather(value, dim=value.dim() - 2 if name == "hidden_states" else 1)
+
+
+class _Rope(Forward):
+    """Shows a rotary embedding the batch's largest position, as one more token."""
+
+    def __init__(self, module: Any, decoder: Decoder) -> None:
+        super().__init__(module, decoder.split)
+        self._decoder = decoder
+
+    def run(self, inputs: Inputs) -> Any:
+        own, whole = inputs["position_ids"], self._decoder.positions
+        if whole is None:
+            return self.__wrapped__(**inputs)
+        if whole.dim() == 3:  # RoPE gets only the last three axes.
+            whole = whole[-3:]
+        largest = whole.max().to(own).expand(*own.shape[:-1], 1)
+        tables = self.__wrapped__(**inputs | {"position_ids": torch.cat([own, largest], -1)})
+        if isinstance(tables, Tensor):
+            return tables[..., :-1, :]
+        return tuple(table[..., :-1, :] for table in tables)

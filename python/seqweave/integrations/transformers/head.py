@@ -1,0 +1,129 @@
+"""The language-model head: the whole batch's loss or logits, from each rank's own tokens."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from seqweave.collectives import all_gather, all_reduce
+from seqweave.integrations.transformers import rehearsal
+from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.decoder import Decoder, Request
+from seqweave.integrations.transformers.patch import (
+    Forward,
+    Inputs,
+    as_asked,
+    holding,
+    refuse_cache,
+    tokens_or_embeddings,
+)
+
+_ATTRIBUTE = "_seqweave_head"
+
+
+def head_of(model: object) -> "Head | None":
+    return vars(model).get(_ATTRIBUTE)
+
+
+class Head(Forward):
+    def __init__(self, module: Any, decoder: Decoder) -> None:
+        super().__init__(module, decoder.split)
+        self.whole_logits = False  # return them beside the loss, as Trainer's metrics need
+        self._decoder = decoder
+        self._takes_indices = "logits_to_keep" in inspect.signature(module.forward).parameters
+        self._rehearsed_loss: object = None
+        self._loss_adds_up = False
+        self.split.set_attribute(module, _ATTRIBUTE, self)
+
+    @torch._disable_dynamo
+    def rehearse(self, batch: int = 1) -> None:
+        self._decoder.rehearse(batch)
+        if self._rehearsed_loss is not self.module.loss_function:
+            self._loss_adds_up = rehearsal.rehearse_head(
+                self.module, self._decoder.module, self._run_alone, batch
+            )
+            self._rehearsed_loss = self.module.loss_function
+
+    def run(self, inputs: Inputs) -> Any:
+        self.split.agree_on_inputs(type(self.module).__name__, inputs)
+        refuse_cache(inputs)
+        batch, length = tokens_or_embeddings(inputs).shape[:2]
+        self.rehearse(batch)
+        adapters = getattr(self.module, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            refuse(self.module, "activated LoRA counts tokens from the end of the whole sequence")
+
+        keep = inputs.get("logits_to_keep", 0)
+        keeps_all = isinstance(keep, int) and keep == 0
+        has_labels = inputs.get("labels") is not None
+        if length < self.split.size or self.whole_logits:
+            output = self._run(inputs, Request())
+        elif has_labels and keeps_all:
+            output = self._with_loss(inputs, length)
+        elif not has_labels and (keeps_all or self._is_shared_by_samples(keep)):
+            output = self._with_logits(inputs, length, None if keeps_all else keep)
+        else:  # Every rank runs the head on the few tokens that are kept.
+            output = self._run(inputs, Request())
+        return as_asked(output, inputs, self.module)
+
+    def _is_shared_by_samples(self, keep: object) -> bool:
+        is_row = isinstance(keep, int) or (isinstance(keep, Tensor) and keep.dim() == 1)
+        return self._takes_indices and is_row
+
+    def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
+        with holding(self._decoder, "request", request):
+            output: ModelOutput = self.__wrapped__(
+                **inputs | {"use_cache": False, "return_dict": True}
+            )
+        return output
+
+    def _run_alone(self, inputs: Inputs) -> ModelOutput:
+        return self._run(inputs, Request(alone=True))
+
+    def _with_loss(self, inputs: Inputs, length: int) -> ModelOutput:
+        if not self._loss_adds_up:
+            refuse(
+                self.module,
+                "its loss is not transformers' cross-entropy of shift_labels over "
+                "num_items_in_batch, so the ranks' parts would not add up. Leave out labels, "
+                "and compute the loss from the logits",
+            )
+        ignored = inputs.get("ignore_index", -100)
+        targets = inputs.get("shift_labels")
+        if targets is None:
+            targets = F.pad(inputs["labels"][..., 1:], (0, 1), value=ignored)
+        shape = tokens_or_embeddings(inputs).shape[:2]
+        if targets.shape != shape:
+            raise ValueError(f"labels must be {list(shape)}, got {list(targets.shape)}")
+        count = inputs.get("num_items_in_batch")
+        if count is None:
+            count = (targets != ignored).sum()
+        own = self._decoder.own(length)
+        targets = targets[:, own.start : own.stop].contiguous()
+        # A mean over ranks, not a sum, so that a term that all hold whole, such as the experts'
+        # auxiliary loss, counts once.
+        part = {
+            "labels": targets,
+            "shift_labels": targets,
+            "num_items_in_batch": count / self.split.size,
+        }
+        output = self._run(inputs | part, Request(keep_split=length))
+        loss = all_reduce(output["loss"], self.split.group, op="mean", check=False)
+        return type(output)(**{**output, "loss": loss, "logits": None})
+
+    def _with_logits(self, inputs: Inputs, length: int, keep: int | Tensor | None) -> ModelOutput:
+        sizes, order = self.split.sizes(length), None
+        if keep is not None:
+            every = torch.arange(length, device="cpu")
+            kept, places = (every[-keep:] if isinstance(keep, int) else every[keep.cpu()]).sort()
+            edges = torch.tensor([0, *sizes], device="cpu").cumsum(0)
+            sizes, order = torch.searchsorted(kept, edges).diff().tolist(), places.argsort()
+            own = kept.split(sizes)[self.split.rank] - edges[self.split.rank]
+            inputs = inputs | {"logits_to_keep": own}
+        output = self._run(inputs, Request(keep_split=length))
+        logits = all_gather(output["logits"], 1, self.split.group, sizes=sizes, check=False)
+        output["logits"] = logits if order is None or isinstance(keep, int) else logits[:, order]
+        return output

@@ -1,0 +1,76 @@
+"""What the replaced forwards have in common."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from seqweave.integrations.common import Split
+
+Inputs = dict[str, Any]
+
+
+class Forward:
+    """Stands in the place of one module's `forward`, and gives `run` the arguments by name."""
+
+    def __init__(self, module: Any, split: Split) -> None:
+        self.module = module
+        self.split = split
+        # Trainer and generate read the forward's signature, which this name leads them to.
+        self.__wrapped__ = module.forward
+        self._signature = inspect.signature(type(module).forward)
+        self._active = True
+        split.set_attribute(module, "forward", self)
+        split.on_undo(self._retire)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._active:
+            return self.__wrapped__(*args, **kwargs)
+        _, *named = self._signature.bind_partial(None, *args).arguments.items()
+        return self.run(dict(**dict(named), **kwargs))
+
+    def run(self, inputs: Inputs) -> Any:
+        raise NotImplementedError
+
+    def _retire(self) -> None:
+        # Mixed precision wraps the forward in turn, and then still calls this one.
+        self._active = False
+
+
+def tokens_or_embeddings(inputs: Inputs) -> Tensor:
+    ids = inputs.get("input_ids")
+    given = inputs.get("inputs_embeds") if ids is None else ids
+    if not isinstance(given, Tensor) or given.dim() != (3 if ids is None else 2):
+        raise ValueError("pass input_ids as [B, S], or inputs_embeds as [B, S, width]")
+    return given
+
+
+def refuse_cache(inputs: Inputs) -> None:
+    caches = inputs.get("cache"), inputs.get("past_key_values")
+    if inputs.get("use_cache") or any(cache is not None for cache in caches):
+        raise ValueError(
+            "a parallelized model keeps no key/value cache, because each rank holds only its own "
+            "tokens. Pass use_cache=False, or call sw.unparallelize(model) before cached generation"
+        )
+
+
+def as_asked(output: ModelOutput, inputs: Inputs, module: nn.Module) -> Any:
+    """`output`, or its tuple if the call or the config asks for one."""
+    return_dict = inputs.get("return_dict")
+    if return_dict is None:
+        return_dict = getattr(module.config, "return_dict", True)
+    return output if return_dict else output.to_tuple()
+
+
+@contextmanager
+def holding(target: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the length of a block."""
+    previous = getattr(target, name)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        setattr(target, name, previous)

@@ -1,0 +1,136 @@
+"""Tries a model on a few tokens, for what splitting needs and no config tells.
+
+Splitting is exact if, attention aside, each token's output depends only on that token and its
+position id. So attention is replaced by a function that mixes nothing. Then a NaN in one token must
+reach no other, which holds in any dtype and finds even a branch whose weights are still zero. And
+tokens given in reverse, with their position ids, must come out the same in reverse.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from seqweave.integrations.transformers.architecture import Refusal, refuse
+from seqweave.integrations.transformers.patch import Inputs, holding
+from seqweave.integrations.transformers.tokens import Attend
+
+_LENGTH = 8
+_POISONED = 3
+_MIXES = "it mixes tokens outside attention, as recurrent and convolution layers do"
+
+
+def rehearse_decoder(
+    decoder: Any, run: Callable[[Inputs, Attend], ModelOutput], batch: int
+) -> bool:
+    """Refuse a decoder that cannot be split. Tell whether its default positions are 0, 1, 2..."""
+
+    def trace(**inputs: Tensor | None) -> list[Tensor]:
+        """Every layer's queries, keys and values, then the output, each as [B, S, width]."""
+        seen: list[Tensor] = []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
+            seen.extend((q, k, v))
+            return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+
+        output = run(inputs, attend)["last_hidden_state"]
+        if not seen:
+            refuse(decoder, "none of its layers uses transformers' AttentionInterface")
+        if any(x.shape[:2] != (batch, _LENGTH) for x in (*seen, output)):
+            refuse(decoder, "its layers do not keep one row for each token")
+        return [x.flatten(2) for x in (*seen, output)]
+
+    with _rehearsing(decoder):
+        ids = _some_ids(decoder, batch)
+        positions = torch.arange(_LENGTH, device=ids.device)[None]
+        with decoder.get_input_embeddings().register_forward_hook(_poison_embedding):
+            if any(map(_has_spread, trace(input_ids=ids, position_ids=positions))):
+                refuse(decoder, _MIXES)
+
+        real = (positions > 1).long().expand(batch, -1)
+        given = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
+        forwards = trace(**given)
+        # Falling positions beside a mask would be refused as packed documents.
+        backwards = trace(input_ids=ids.flip(1), position_ids=positions.flip(1))
+        if not _are_close(forwards, [x.flip(1) for x in backwards]):
+            refuse(decoder, "a token's output depends on its neighbours or index, not position_ids")
+        return _are_close(forwards, trace(**given | {"position_ids": None}))
+
+
+def rehearse_head(
+    model: Any, decoder: nn.Module, run: Callable[[Inputs], ModelOutput], batch: int
+) -> bool:
+    """Refuse a head that mixes tokens. Tell whether its loss is a sum over `shift_labels`."""
+    with _rehearsing(model):
+        ids = _some_ids(decoder, batch)
+        inputs: Inputs = {"input_ids": ids}
+        inputs["position_ids"] = torch.arange(_LENGTH, device=ids.device).expand(batch, -1)
+        with decoder.register_forward_hook(_poison_last_hidden_state):
+            logits = run(inputs)["logits"]
+        if logits.shape[:2] != ids.shape or not logits[:, _POISONED].isnan().any():
+            refuse(model, "its logits do not come, token for token, from its decoder's output")
+        if _has_spread(logits):
+            refuse(model, _MIXES)
+
+        targets, count = ids.flip(1), 3.0
+        inputs |= {"labels": ids, "shift_labels": targets, "num_items_in_batch": count}
+        if getattr(decoder.config, "output_router_logits", False):
+            inputs["output_router_logits"] = False
+        output = run(inputs)
+        logits = output["logits"].float().flatten(0, 1)
+        expected = F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
+        return torch.allclose(output["loss"].float() * count, expected, rtol=1e-5)
+
+
+@contextmanager
+def _rehearsing(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.enter_context(holding(module, "training", False))
+        # Autocast would hand the real forward these casts of the weights, which have no gradient.
+        stack.callback(torch.clear_autocast_cache)
+        try:
+            yield
+        except (Refusal, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Refusal(
+                f"seqweave cannot split {type(model).__name__}: it does not run with only "
+                f"transformers' attention and mask interfaces replaced ({error!r})"
+            ) from error
+
+
+def _some_ids(decoder: Any, batch: int) -> Tensor:
+    """Ordinary tokens: the special ones lie at either end of a vocabulary."""
+    size = decoder.config.vocab_size
+    device = next(decoder.get_input_embeddings().parameters()).device
+    return (torch.arange(_LENGTH, device=device) + size // 2).remainder(size).repeat(batch, 1)
+
+
+def _poisoned(states: Tensor) -> Tensor:
+    return states.index_fill(1, torch.tensor([_POISONED], device=states.device), torch.nan)
+
+
+def _poison_embedding(module: nn.Module, args: object, output: Tensor) -> Tensor:
+    return _poisoned(output)
+
+
+def _poison_last_hidden_state(module: nn.Module, args: object, output: ModelOutput) -> None:
+    output["last_hidden_state"] = _poisoned(output["last_hidden_state"])
+
+
+def _has_spread(states: Tensor) -> bool:
+    return bool(states[:, :_POISONED].isnan().any() or states[:, _POISONED + 1 :].isnan().any())
+
+
+def _are_close(these: list[Tensor], those: list[Tensor]) -> bool:
+    """By the median token, since rounding may send a few to other experts."""
+    tolerance = max(torch.finfo(x.dtype).eps for x in these) ** 0.5
+    return all(
+        ((a.float() - b.float()).norm(dim=-1) - tolerance * a.float().norm(dim=-1)).median() <= 0
+        for a, b in zip(these, those, strict=True)
+    )

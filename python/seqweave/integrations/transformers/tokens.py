@@ -1,0 +1,111 @@
+"""Padding and packed documents, read from the whole batch before it is split."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from seqweave.integrations.transformers.patch import Inputs
+
+Attend = Callable[..., Tensor]  # as sw.attention, with the group and the ranks' sizes bound
+
+
+class Tokens:
+    """What the attention layers of one forward must know of the whole batch. Never changed."""
+
+    def __init__(
+        self, inputs: Inputs, batch: int, length: int, attend: Attend, takes_masks: bool
+    ) -> None:
+        real = _real_tokens(inputs.get("attention_mask"), batch, length)
+        starts = _document_starts(inputs, real, batch, length)
+        if real is not None and real.all():
+            real = None
+        if real is not None and not takes_masks:
+            starts, real = _padding_as_documents(real, starts), None
+        self._attend = attend
+        self._key_mask = None if real is None else real[:, None, None, :]
+        self._boundaries = None
+        if starts is not None and starts.any():
+            self._boundaries = [
+                (0, *(row.nonzero().flatten() + 1).tolist(), length) for row in starts.cpu()
+            ]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
+        """Causal attention of this rank's [B, s, H, D] to what its tokens may see."""
+        mask = None if self._key_mask is None else self._key_mask.to(q.device)
+        if self._boundaries is None:
+            return self._attend(q, k, v, is_causal=True, attn_mask=mask, **options)
+        # Each sample has boundaries of its own, so a call of its own.
+        masks = [None] * len(q) if mask is None else mask.split(1)
+        samples = zip(q.split(1), k.split(1), v.split(1), masks, self._boundaries, strict=True)
+        rows = [
+            self._attend(*qkv, is_causal=True, attn_mask=keys, cu_seqlens=boundaries, **options)
+            for *qkv, keys, boundaries in samples
+        ]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.shape != (batch, length):
+        got = list(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
+        raise ValueError(
+            f"attention_mask must be [{batch}, {length}], with 0 for padding, but is {got}. A mask "
+            "that was built in advance, by you or by a multimodal model around its text decoder, "
+            "cannot be split. Mark packed documents by position_ids or cu_seq_lens_q"
+        )
+    return mask.bool()
+
+
+def _document_starts(inputs: Inputs, real: Tensor | None, batch: int, length: int) -> Tensor | None:
+    """[B, S - 1]: whether each token but the first starts a document."""
+    if inputs.get("cu_seq_lens_q") is not None or inputs.get("cu_seq_lens_k") is not None:
+        return _starts_at_boundaries(inputs, batch, length)
+    positions = inputs.get("position_ids")
+    if positions is not None and positions.dim() == 3:
+        # Multimodal RoPE has three axes, and may put the place in the text before them.
+        positions = positions[0] if len(positions) == 4 else None
+    if positions is None:
+        return None
+    steps = positions.diff().expand(batch, -1)
+    if real is None:
+        return steps != 1  # transformers' own rule
+    if ((steps <= 0).to(real.device) & real[:, 1:] & real[:, :-1]).any():
+        raise ValueError(
+            "position_ids mark packed documents, but with an attention_mask beside them "
+            "transformers lets the documents see each other. Leave the mask out: padding with "
+            "position_ids of its own and labels of -100 is just another document"
+        )
+    return None
+
+
+def _starts_at_boundaries(inputs: Inputs, batch: int, length: int) -> Tensor:
+    edges, key_edges = (
+        None if inputs.get(name) is None else torch.as_tensor(inputs[name]).flatten().tolist()
+        for name in ("cu_seq_lens_q", "cu_seq_lens_k")
+    )
+    total = batch * length
+    if (
+        not edges
+        or key_edges not in (None, edges)
+        or (edges[0], edges[-1]) != (0, total)
+        or any(a > b for a, b in pairwise(edges))
+        or not set(range(0, total, length)) <= set(edges)
+    ):
+        raise ValueError(
+            f"cu_seq_lens_q must rise from 0 to the batch's {total} tokens, hold every sample's "
+            f"start and equal cu_seq_lens_k, got {edges} and {key_edges}"
+        )
+    starts = torch.zeros(total + 1, dtype=torch.bool, device="cpu")
+    starts[edges] = True
+    return starts[:-1].view(batch, length)[:, 1:]
+
+
+def _padding_as_documents(real: Tensor, starts: Tensor | None) -> Tensor:
+    """For kernels without masks. Only the padding's own outputs differ."""
+    if ((real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, 0] > 1).any():
+        raise ValueError("this kernel takes no mask, so padding cannot lie between real tokens")
+    changes = real[:, 1:] != real[:, :-1]
+    return changes if starts is None else changes | starts.to(changes.device)
