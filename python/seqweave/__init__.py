@@ -2,15 +2,48 @@
 
 from seqweave.attention.api import attention, explain
 from seqweave.attention.kernels.base import Kernel, KernelOptions, KernelResult
+from seqweave.attention.norm_rope import NormRope
+from seqweave.collectives import (
+    Handle,
+    all_gather,
+    all_gather_async,
+    all_reduce,
+    all_to_all,
+    all_to_all_async,
+    average_grads,
+    broadcast,
+    global_mean,
+    halo_pad,
+    reduce_scatter,
+    reduce_scatter_async,
+    shard,
+)
+from seqweave.integrations.api import parallelize, unparallelize
 from seqweave.plan.shards import shard_sizes
 from seqweave.plan.work import Pipeline
 
 __all__ = [
+    "Handle",
     "Kernel",
     "KernelOptions",
     "KernelResult",
+    "NormRope",
     "Pipeline",
+    "all_gather",
+    "all_gather_async",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_async",
     "attention",
+    "average_grads",
+    "broadcast",
     "explain",
+    "global_mean",
+    "halo_pad",
+    "parallelize",
+    "reduce_scatter",
+    "reduce_scatter_async",
+    "shard",
     "shard_sizes",
+    "unparallelize",
 ]
