@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from seqweave.integrations.diffusers import Plan
 
 Model = TypeVar("Model")
-Install = Callable[[Any, Split], None]
+Install = Callable[[Any, Split], object]
 
 _RECORD = "_seqweave"  # on a parallelized model: its Split, and what installed it
 
@@ -70,18 +70,26 @@ def split_of(model: object) -> Split | None:
     return record[0] if record else None
 
 
-def apply(model: Any, split: Split, install: Install) -> None:
-    """Put `install(model, split)` in the place of any earlier one, which stays if this fails."""
+def apply(model: Any, split: Split, install: Install) -> Callable[[], None]:
+    """Put `install(model, split)` in the place of any earlier one, which stays if this fails.
+
+    Gives the function that goes back to the earlier one.
+    """
     earlier = vars(model).get(_RECORD)
+
+    def revert() -> None:
+        split.undo()
+        if earlier is not None:
+            apply(model, *earlier)
+
     unparallelize(model)
     try:
         split.set_attribute(model, _RECORD, (split, install))
         install(model, split)
     except BaseException:
-        split.undo()
-        if earlier is not None:
-            apply(model, *earlier)
+        revert()
         raise
+    return revert
 
 
 def unwrap(model: Any) -> Any:

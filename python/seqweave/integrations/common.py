@@ -45,9 +45,9 @@ class Split:
         self.check = check
         self._undo: list[Callable[[], object]] = []
 
-    def branch(self) -> "Split":
-        """A Split with the same settings, which can be undone alone and is undone with this one."""
-        branch = Split(self.group, check=self.check, **self.options)
+    def branch(self, **options: Any) -> "Split":
+        """A Split like this but for `options`. It can be undone alone, and is undone with this."""
+        branch = Split(self.group, check=self.check, **self.options | options)
         self.on_undo(branch.undo)
         return branch
 

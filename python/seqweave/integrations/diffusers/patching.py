@@ -1,0 +1,139 @@
+"""Patches that stay right while other libraries change, wrap and copy the model around them."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from seqweave.integrations.api import unwrap
+from seqweave.integrations.common import Split
+
+
+class Patch:
+    """The owner of a hook or replaced method on a part of `model`. Does nothing once retired.
+
+    A retired one can still be called: from inside a hook that another library has put round it, or
+    in a copy of that part alone, such as PEFT makes for `modules_to_save`.
+    """
+
+    model: nn.Module | None
+    original: Any = None  # the method that it replaces
+
+    def __init__(self, model: nn.Module, split: Split) -> None:
+        self.model, self.split = model, split
+        split.on_undo(self._retire)
+
+    def replace(self, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+        self.original = getattr(module, name)
+        while isinstance(owner := getattr(self.original, "__self__", None), Patch):
+            self.original = owner.original
+        self.split.set_attribute(module, name, method)
+
+    def _retire(self) -> None:
+        self.model = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
+        twin = memo[id(self)] = object.__new__(type(self))
+        with_model = self.model is not None and id(self.model) in memo
+        state = vars(self) if with_model else {"model": None, "original": self.original}
+        vars(twin).update(copy.deepcopy(state, memo))
+        return twin
+
+
+class Watch:
+    """Runs `install` again whenever the model's layers, processors or hooks have changed.
+
+    Loading an adapter replaces layers, and removing an offloading hook or a cache puts back the
+    `forward` that it once found, which need not be ours.
+    """
+
+    def __init__(self, model: nn.Module, split: Split, install: Callable[[Split], None]) -> None:
+        self._model, self._split, self._install = model, split.branch(), install
+        self._modules: list[nn.Module] = []
+        self._seen: list[Any] | None = None
+
+    def refresh(self) -> None:
+        if self._seen == self._look():
+            return
+        self._seen = None
+        self._split.undo()
+        self._install(self._split)
+        self._modules = list(self._model.modules())
+        self._seen = self._look()
+
+    def trainable(self) -> int:
+        """A number for which parameters need gradients, as that decides backward's exchanges."""
+        parameters = (p for module in self._modules for p in module._parameters.values())
+        return hash(tuple(p.requires_grad for p in parameters if p is not None))
+
+    def _look(self) -> list[Any]:
+        return [
+            (
+                *module._modules.values(),
+                len(module._forward_pre_hooks) + len(module._forward_hooks),
+                vars(module).get("processor"),
+                # Model offloading gives the root a new forward for every video.
+                None if module is self._model else vars(module).get("forward"),
+                *diffusers_hooks(module),
+            )
+            for module in self._modules
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_seen": None}
+
+
+class Arguments:
+    """Turns a module's positional and keyword arguments into one dict, and back."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._names = {p.name for p in parameters}
+        self._open = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Arguments":
+        return cls(type(unwrap(module)).forward)
+
+    def accepts(self, name: str) -> bool:
+        return self._open or name in self._names
+
+    def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = self._keys(len(args))
+        return {**{names[index]: value for index, value in enumerate(args)}, **kwargs}
+
+    def passed(self, named: Mapping[str, Any], count: int) -> tuple[Any, dict[str, Any]]:
+        """The first `count` by position again, where other hooks expect to find them."""
+        names = self._keys(count)
+        rest = {name: value for name, value in named.items() if name not in names}
+        return tuple(named[name] for name in names), rest
+
+    def _keys(self, count: int) -> list[str]:
+        known = self._positional[:count]
+        return known + [f"args[{index}]" for index in range(len(known), count)]
+
+
+def find(model: nn.Module, pattern: str) -> list[nn.Module]:
+    """The modules that `pattern` names, whichever of their parents are wrapped."""
+    found, is_empty = [model], False
+    for part in pattern.split(".") if pattern else ():
+        found = [child for parent in found for child in _children(unwrap(parent), part)]
+        if not found:
+            break
+        is_empty = all(isinstance(module, nn.ModuleList) and not module for module in found)
+    # A configuration may have no layers of one kind.
+    if not found and not (is_empty and part == "*"):
+        raise ValueError(f"the plan names {pattern!r}, but {type(model).__name__} has no such part")
+    return found
+
+
+def diffusers_hooks(module: nn.Module) -> list[Any]:
+    registry = vars(module).get("_diffusers_hook")
+    return [] if registry is None else list(registry.hooks.values())
+
+
+def _children(parent: nn.Module, name: str) -> Iterator[nn.Module]:
+    return (m for key, m in parent._modules.items() if m is not None and name in ("*", key))

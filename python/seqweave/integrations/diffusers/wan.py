@@ -1,0 +1,45 @@
+"""Wan's self-attention with its RMS norm and RoPE done as q and k are packed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqweave.attention.norm_rope import NormRope
+
+
+def fused_attention(attn: Any) -> Callable[..., Tensor] | None:
+    """The fused forward, unless it would pass over something that the user has put there."""
+    processor = type(attn.processor)
+    is_stock = processor.__name__ == "WanAttnProcessor" and processor.__module__.startswith(
+        "diffusers."
+    )
+    return _forward if is_stock and _is_plain(attn.norm_q) and _is_plain(attn.norm_k) else None
+
+
+def _is_plain(norm: nn.Module) -> bool:
+    # An offloaded or separately sharded norm has its weight only while it is being called.
+    is_hooked = "forward" in vars(norm) or norm._forward_pre_hooks or norm._forward_hooks
+    return type(norm) is nn.RMSNorm and not is_hooked
+
+
+def _forward(
+    attn: Any,
+    attend: Callable[..., Tensor],
+    hidden_states: Tensor,
+    rotary_emb: tuple[Tensor, Tensor],
+    encoder_hidden_states: None = None,
+    attention_mask: Tensor | None = None,
+) -> Tensor:
+    if attn.fused_projections:
+        projections = attn.to_qkv(hidden_states).chunk(3, dim=-1)
+    else:
+        projections = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
+    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in projections)
+    # Wan's tables are [1, s, 1, D], with each angle twice.
+    cos, sin = (table[0, :, 0, ::2] for table in rotary_emb)
+    transform = NormRope(attn.norm_q.weight, attn.norm_k.weight, attn.norm_q.eps, cos, sin)
+    output = attend(q, k, v, attn_mask=attention_mask, qk_transform=transform).flatten(2)
+    for layer in attn.to_out:
+        output = layer(output)
+    return output

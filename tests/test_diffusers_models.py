@@ -1,0 +1,77 @@
+"""Each transformer with a plan, against one process."""
+
+import pytest
+import torch
+
+import seqweave as sw
+from seqweave.agreement import round_number
+from seqweave.integrations.diffusers import PLANS
+
+models = pytest.importorskip("diffusers_models", exc_type=ImportError)
+
+
+def _matches_one_process(group, make):
+    model, reference, inputs = models.with_reference(group, make)
+    assert model.state_dict().keys() == reference.state_dict().keys()
+    leaves = torch.utils._pytree.tree_leaves(inputs)
+    before = [x.clone() for x in leaves if isinstance(x, torch.Tensor)]
+    lengths = {model: [], reference: []}
+    for module, seen in lengths.items():
+        for block in getattr(module, "blocks", None) or module.transformer_blocks:
+            layer = next(getattr(block, n) for n in ("ffn", "ff", "img_mlp") if hasattr(block, n))
+            layer.register_forward_pre_hook(lambda _, args, to=seen: to.append(args[0].shape[1]))
+
+    models.assert_same_step(model, reference, inputs, group)
+
+    share = [sw.shard_sizes(whole, group.size())[group.rank()] for whole in lengths[reference]]
+    assert lengths[model] == share and len(share) == 2
+    after = [x for x in torch.utils._pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)]
+    assert all(torch.equal(a, b) for a, b in zip(before, after, strict=True))
+
+    rounds = round_number(group)
+    for module in model, reference:
+        module.enable_gradient_checkpointing()
+    models.loss_of(models.forward(model, inputs)).backward()
+    assert round_number(group) == rounds + 1
+    models.assert_same_step(model, reference, inputs, group)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("make", models.TRANSFORMERS, ids=lambda make: make.__name__)
+def test_output_and_gradients_match_one_process(ranks, size, make):
+    ranks(size).run(_matches_one_process, make)
+
+
+def test_every_plan_is_tested():
+    assert {type(make()[0]).__name__ for make in models.TRANSFORMERS} == set(PLANS)
+
+
+def _input_gradients(group):
+    model, reference, inputs = models.with_reference(group, models.flux_controlnet)
+    leaves = [inputs["hidden_states"], inputs["encoder_hidden_states"]]
+    leaves += inputs["controlnet_block_samples"]
+    for leaf in leaves:
+        leaf.requires_grad_()
+    got, expected = (
+        torch.autograd.grad(models.loss_of(models.forward(module, inputs)), leaves)
+        for module in (model, reference)
+    )
+    models.assert_near([sw.all_reduce(x, group, op="mean") for x in got], list(expected))
+
+
+def test_input_gradients_are_right_as_the_mean_over_ranks(ranks):
+    ranks(3).run(_input_gradients)
+
+
+def _amplified_history(group):
+    model, reference, inputs = models.with_reference(
+        group, lambda: models.helios(is_amplify_history=True)
+    )
+    with pytest.raises(ValueError, match="is_amplify_history"):
+        model(**inputs)
+    with torch.no_grad():
+        models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+
+
+def test_helios_amplifies_history_in_inference_only(ranks):
+    ranks(3).run(_amplified_history)
