@@ -1,0 +1,217 @@
+"""Stands in for `xdit_context_parallel.py` of DiffSynth-Studio's Wan, and needs no xfuser.
+
+Shapes: B batch, S all tokens, s this rank's rows, H heads, D head width, P ranks. DiffSynth pads
+every shard with zeros to ceil(S / P) rows. The padding is never attended to. Gradients are right
+when averaged over all ranks, as DDP and FSDP do.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils.checkpoint import checkpoint
+
+from seqweave import collectives
+from seqweave.agreement import agree
+from seqweave.collectives.request import place_in
+from seqweave.dropin._shared import refuse
+from seqweave.dropin._wan_attention import Positions, agree_on_forward, attend, locate, padded
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """What DiffSynth uses of xfuser's group object."""
+
+    device_group: ProcessGroup | None
+
+    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
+        return collectives.all_gather(x, dim, self.device_group)
+
+
+_group: ProcessGroup | None = None
+
+
+def initialize_usp(device_type: str | torch.device, sp_size: int | None = None) -> None:
+    """Make groups of `sp_size` consecutive ranks; the rest is data parallel. All ranks call it."""
+    global _group
+    device = torch.device(device_type)
+    if not dist.is_initialized():
+        if device.type != "cpu":
+            devices = torch.get_device_module(device)
+            local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("RANK", "0")
+            devices.set_device(int(local_rank) % max(devices.device_count(), 1))
+        # Otherwise NCCL's kernels can starve behind the attention that they should overlap.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    world = dist.group.WORLD
+    assert world is not None
+    size = world.size() if sp_size is None else sp_size
+    agree(world, "initialize_usp", {"sp_size": size})
+    if size < 1 or world.size() % size:
+        raise ValueError(f"sp_size {size} does not divide the world of {world.size()} ranks")
+    _group = world if size == world.size() else dist.new_subgroups(size)[0]
+
+
+def get_sequence_parallel_rank() -> int:
+    return place_in(_group)[0]
+
+
+def get_sequence_parallel_world_size() -> int:
+    return place_in(_group)[1]
+
+
+def get_data_parallel_rank() -> int:
+    return place_in(dist.group.WORLD)[0] // get_sequence_parallel_world_size()
+
+
+def get_data_parallel_world_size() -> int:
+    return place_in(dist.group.WORLD)[1] // get_sequence_parallel_world_size()
+
+
+def get_sp_group() -> SequenceGroup:
+    return SequenceGroup(_group)
+
+
+def sinusoidal_embedding_1d(dim: int, position: Tensor) -> Tensor:
+    """[n, dim]: cosines, then sines. Integer positions give torch's default dtype."""
+    steps = torch.arange(dim // 2, dtype=torch.float64, device=position.device)
+    angles = position.double().unsqueeze(-1) * 10000 ** (-steps / (dim // 2))
+    dtype = position.dtype if position.is_floating_point() else torch.get_default_dtype()
+    return torch.cat([angles.cos(), angles.sin()], -1).to(dtype)
+
+
+def pad_freqs(original_tensor: Tensor, target_len: int) -> Tensor:
+    return padded(original_tensor, 0, target_len, value=1)
+
+
+def rope_apply(x: Tensor, freqs: Tensor, num_heads: int) -> Tensor:
+    """Rotate the local [B, s, H * D] by its rows of the whole complex [S, 1, D / 2] `freqs`."""
+    turns = pad_freqs(locate(x, freqs, _group, "rope_apply").turns, x.shape[1]).unsqueeze(1)
+    pairs = x.double().unflatten(2, (num_heads, x.shape[2] // num_heads // 2, 2))
+    turned = torch.complex(*pairs.unbind(-1)) * turns
+    return torch.view_as_real(turned).flatten(2).to(x.dtype)
+
+
+def usp_attn_forward(self: nn.Module, x: Tensor, freqs: Tensor | Positions) -> Tensor:
+    """A Wan `SelfAttention`'s forward on this rank's shard, padded or not."""
+    if not isinstance(freqs, Positions):
+        freqs = agree_on_forward(self, [x], freqs, _group, "usp_attn_forward")
+    return attend(self, x, freqs)
+
+
+def usp_dit_forward(
+    self: Any,
+    x: Tensor,
+    timestep: Tensor,
+    context: Tensor,
+    clip_feature: Tensor | None = None,
+    y: Tensor | None = None,
+    use_gradient_checkpointing: bool = False,
+    use_gradient_checkpointing_offload: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """A `WanModel`'s forward. Every rank passes the whole input and gets the whole output."""
+    name = "usp_dit_forward"
+    time = self.time_embedding(sinusoidal_embedding_1d(self.freq_dim, timestep).to(x.dtype))
+    modulation = self.time_projection(time).unflatten(1, (6, self.dim))
+    context = self.text_embedding(context)
+    if self.has_image_input:
+        if y is None or clip_feature is None:
+            refuse(_group, name, ValueError("a model with image input needs y and clip_feature"))
+        x = torch.cat([x, y], 1)
+        context = torch.cat([self.img_emb(clip_feature), context], 1)
+    tokens, grid = _tokens_and_grid(self.patchify(x))
+    if any(length > len(table) for length, table in zip(grid, self.freqs, strict=True)):
+        refuse(_group, name, ValueError(f"the grid {grid} is beyond the model's rotary tables"))
+    freqs = _grid_freqs(self.freqs, grid, tokens.device)
+
+    offload = self.training and use_gradient_checkpointing_offload
+    recompute = offload or (self.training and use_gradient_checkpointing)
+    x = get_current_chunk(tokens)
+    positions = agree_on_forward(
+        self, [x, context, modulation], freqs, _group, name, grid=grid, checkpointing=recompute
+    )
+    for block in self.blocks:
+        x = _run(block, recompute, offload, x, context, modulation, positions)
+    x = self.head(x, time)[:, : positions.count]
+    x = collectives.all_gather(x, 1, _group, sizes=positions.sizes, check=False)
+    return self.unpatchify(x, grid)
+
+
+def usp_vace_forward(
+    self: Any,
+    x: Tensor,
+    vace_context: Sequence[Tensor] | Tensor,
+    context: Tensor,
+    t_mod: Tensor,
+    freqs: Tensor,
+    use_gradient_checkpointing: bool = False,
+    use_gradient_checkpointing_offload: bool = False,
+) -> tuple[Tensor, ...]:
+    """A `VaceWanModel`'s forward: the hints for the shard `x`, from the whole `vace_context`."""
+    offload = use_gradient_checkpointing_offload
+    recompute = offload or use_gradient_checkpointing
+    videos = [self.vace_patch_embedding(video.unsqueeze(0)) for video in vace_context]
+    positions = agree_on_forward(
+        self,
+        [x, context, t_mod, *videos],
+        freqs,
+        _group,
+        "usp_vace_forward",
+        vace_context=[list(video.shape) for video in videos],
+        checkpointing=recompute,
+    )
+    whole = torch.cat([padded(_tokens_and_grid(video)[0], 1, len(freqs)) for video in videos])
+    hints = padded(whole.narrow(1, positions.start, positions.count), 1, x.shape[1])
+    for block in self.vace_blocks:
+        hints = _run(block, recompute, offload, hints, x, context, t_mod, positions)
+    return hints.unbind()[:-1]
+
+
+def get_current_chunk(x: Tensor, dim: int = 1) -> Tensor:
+    """This rank's ceil(S / P) rows of the whole `x`, with zeros past its end."""
+    rank, size = place_in(_group)
+    rows = -(-x.shape[dim] // size)
+    start, stop = (min(edge * rows, x.shape[dim]) for edge in (rank, rank + 1))
+    return padded(x.narrow(dim, start, stop - start), dim, rows)
+
+
+def gather_all_chunks(x: Tensor, seq_len: int | None = None, dim: int = 1) -> Tensor:
+    whole = get_sp_group().all_gather(x, dim)
+    return whole if seq_len is None else whole.narrow(dim, 0, min(seq_len, whole.shape[dim]))
+
+
+def all_to_all_4d(x: Tensor, scatter_dim: int, gather_dim: int) -> Tensor:
+    return collectives.all_to_all(x, scatter_dim, gather_dim, _group)
+
+
+def is_evenly_divisible(seq_len: int) -> bool:
+    return seq_len % get_sequence_parallel_world_size() == 0
+
+
+def _tokens_and_grid(patches: Any) -> tuple[Tensor, tuple[int, ...]]:
+    """`patchify` gives [B, C, f, h, w] in DiffSynth 2.1, and this very pair in older trees."""
+    if isinstance(patches, Tensor):
+        return patches.flatten(2).transpose(1, 2), tuple(patches.shape[2:])
+    tokens, grid = patches
+    return tokens, tuple(map(int, grid))
+
+
+def _grid_freqs(tables: Sequence[Tensor], grid: Sequence[int], device: torch.device) -> Tensor:
+    """[f * h * w, 1, D / 2]: for each token, the rows of its frame, its row and its column."""
+    places = torch.cartesian_prod(*[torch.arange(length, device=device) for length in grid])
+    rows = [table.to(device)[place] for table, place in zip(tables, places.T, strict=True)]
+    return torch.cat(rows, 1).unsqueeze(1)
+
+
+def _run(block: nn.Module, recompute: bool, offload: bool, *inputs: Any) -> Tensor:
+    if not recompute:
+        return block(*inputs)
+    with torch.autograd.graph.save_on_cpu() if offload else contextlib.nullcontext():
+        return checkpoint(block, *inputs, use_reentrant=False)
