@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from seqweave.agreement import agree, broadcast_on_host
 from seqweave.collectives import dispatch
 from seqweave.collectives.buffers import dense
+from seqweave.collectives.handle import Several
 from seqweave.collectives.request import Request, place_in, refusal, source_rank
 from seqweave.group import Group, resolve_parallel
 from seqweave_ops import backend
@@ -70,8 +71,7 @@ def _fill(tensors: list[Tensor], group: ProcessGroup, src: int) -> None:
             broadcast_on_host(group, x.as_strided((x.numel(),), (1,)).view(torch.uint8), src)
         else:
             transfers.append(backend.transport().broadcast(group, x, src))
-    for transfer in transfers:
-        transfer.wait()
+    Several(transfers).wait()
 
 
 def _carries_cpu_tensors(group: ProcessGroup) -> bool:

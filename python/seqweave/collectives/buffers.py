@@ -1,7 +1,9 @@
 """Between tensors and the transport's buffers, in which each rank's piece is contiguous."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +14,8 @@ Sizes = tuple[int, ...]
 
 def dense(x: Tensor) -> Tensor:
     """`x` as the transport takes it, copied only if it must be."""
-    return x.contiguous().resolve_conj().resolve_neg()
+    x = x.contiguous()
+    return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
 
 def resized(shape: Shape, dim: int, length: int) -> list[int]:
@@ -21,42 +24,41 @@ def resized(shape: Shape, dim: int, length: int) -> list[int]:
     return new_shape
 
 
-def are_equal(sizes: Sizes) -> bool:
-    return sizes.count(sizes[0]) == len(sizes)
+class Cut(NamedTuple):
+    """A shape, cut along `dim` into a piece for each rank."""
+
+    dim: int
+    sizes: Sizes
+    shapes: list[list[int]]
+    counts: list[int]  # of each piece's elements
+    is_even: bool
+    is_outermost: bool  # whether the pieces already lie end to end in a contiguous tensor
+
+    def pack(self, x: Tensor) -> Tensor:
+        """A buffer of `x`'s pieces."""
+        if self.is_outermost:
+            return dense(x)
+        buffer, places = self._buffer(x)
+        torch.split_with_sizes_copy(x, self.sizes, self.dim, out=places)
+        return buffer
+
+    def landing(self, output: Tensor) -> tuple[Tensor, Callable[[], object] | None]:
+        """Where `output`'s pieces should arrive, and what then puts them in place."""
+        if self.is_outermost:
+            return output, None
+        buffer, pieces = self._buffer(output)
+        return buffer, partial(torch.cat, pieces, self.dim, out=output)
+
+    def _buffer(self, like: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if self.is_even:
+            buffer = like.new_empty((len(self.sizes), *self.shapes[0]))
+            return buffer, buffer.unbind()
+        buffer = like.new_empty((like.numel(),))
+        return buffer, tuple(map(Tensor.view, buffer.split_with_sizes(self.counts), self.shapes))
 
 
-def counts(shape: Shape, dim: int, sizes: Sequence[int]) -> list[int]:
-    """The elements in each piece, when `shape` is cut along `dim`."""
-    row = prod(resized(shape, dim, 1))
-    return [row * size for size in sizes]
-
-
-def is_outermost(shape: Shape, dim: int) -> bool:
-    """Whether pieces cut along `dim` already lie end to end in a contiguous tensor."""
-    return prod(shape[:dim]) == 1
-
-
-def pack(x: Tensor, dim: int, sizes: Sizes) -> Tensor:
-    """A buffer of `x`'s pieces along `dim`."""
-    if is_outermost(x.shape, dim):
-        return dense(x)
-    if are_equal(sizes):
-        return dense(torch.unflatten(x, dim, (len(sizes), sizes[0])).movedim(dim, 0))
-    buffer = x.new_empty(x.numel())
-    for place, piece in zip(
-        _pieces(buffer, x.shape, dim, sizes), x.split_with_sizes(sizes, dim), strict=True
-    ):
-        place.copy_(piece)
-    return buffer
-
-
-def unpack(buffer: Tensor, output: Tensor, dim: int, sizes: Sizes) -> None:
-    """Join a flat buffer's pieces along `dim` of `output`."""
-    torch.cat(_pieces(buffer, output.shape, dim, sizes), dim, out=output)
-
-
-def _pieces(buffer: Tensor, shape: Shape, dim: int, sizes: Sizes) -> Sequence[Tensor]:
-    if are_equal(sizes):
-        return buffer.view(len(sizes), *resized(shape, dim, sizes[0])).unbind()
-    flat = buffer.split_with_sizes(counts(shape, dim, sizes))
-    return [piece.view(resized(shape, dim, n)) for piece, n in zip(flat, sizes, strict=True)]
+@lru_cache(maxsize=512)
+def cut(shape: torch.Size, dim: int, sizes: Sizes) -> Cut:
+    shapes = [resized(shape, dim, size) for size in sizes]
+    counts = [prod(piece) for piece in shapes]
+    return Cut(dim, sizes, shapes, counts, len(set(sizes)) == 1, prod(shape[:dim]) == 1)

@@ -26,7 +26,6 @@ def settle(request: Request, x: Tensor, group: Group) -> None:
     """Check `request`, and move nothing."""
     peers = resolve_parallel(group)
     if not torch.compiler.is_compiling():
-        needs_grad = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
-        request.settle(x, needs_grad, peers)
-    elif request.check and peers is not None:
+        request.settle(x, eager.is_differentiated(x), peers)
+    elif (request.check and peers is not None) or request.scatter_sizes is not None:
         ops.settle(request, x, peers)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 
 from seqweave.agreement import agree, round_number
@@ -32,12 +33,22 @@ class Call(NamedTuple):
                 "which forward call this is for": self.number,
                 "the step": type(move).__name__,
                 "dtype": grad.dtype,
+                "whether the gradient is itself differentiated": is_differentiated(grad),
             }
             agree(self.group, f"{self.name} backward", fields)
 
 
+def is_differentiated(x: Tensor) -> bool:
+    """In reverse or in forward mode. `x` may be anything: bad arguments are reported later."""
+    if not isinstance(x, Tensor):
+        return False
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
 def start(request: Request, x: Tensor, group: ProcessGroup | None) -> Handle:
-    needs_grad = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+    needs_grad = is_differentiated(x)
     lengths = request.settle(x, needs_grad, group)
     move = request.move(x.shape, lengths, group)
     if needs_grad:
@@ -61,10 +72,15 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        adjoint, call = ctx.move.adjoint(), ctx.call
-        call.agree_on_backward(adjoint, grad)
-        if grad.requires_grad and torch.is_grad_enabled():
-            handle = _recorded(adjoint, grad, call)
-        else:
-            handle = adjoint.start(grad, call.group)
-        return handle._finish(), None, None, None
+        return _derivative(ctx.move.adjoint(), grad, ctx.call), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        # The adjoint's adjoint is the move without its constant.
+        return _derivative(ctx.move.adjoint().adjoint(), tangent, ctx.call)
+
+
+def _derivative(move: Move, x: Tensor, call: Call) -> Tensor:
+    call.agree_on_backward(move, x)
+    handle = _recorded(move, x, call) if is_differentiated(x) else move.start(x, call.group)
+    return handle._finish()

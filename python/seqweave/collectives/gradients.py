@@ -1,6 +1,6 @@
 """Reducing parameters' gradients over a group, for models that run without DDP or FSDP."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
@@ -46,7 +46,7 @@ def _reduce_grads(
         return
     if check:
         _agree_and_fill(name, parameters, group)
-    grads = [p.grad for p in parameters.values() if p.grad is not None]
+    grads = [grad for p in parameters.values() if (grad := p.grad) is not None]
     pending: deque[Handle] = deque()
     with torch.no_grad():
         for bucket in _buckets(grads):
@@ -62,18 +62,18 @@ def _trainable(module: Parameters) -> dict[str, Tensor]:
     if not isinstance(module, (nn.Module, Mapping)):
         raise TypeError(f"expected a module or a dict of parameters, not {type(module).__name__}")
     named = module.named_parameters() if isinstance(module, nn.Module) else module.items()
-    names: dict[Tensor, str] = {}  # A tied parameter is reduced once.
+    unique: dict[int, tuple[str, Tensor]] = {}  # A tied parameter is reduced once.
     for name, p in sorted(named):
         if not isinstance(p, Tensor):
             raise TypeError(f"{name} is a {type(p).__name__}, not a parameter")
         if p.requires_grad:
-            names.setdefault(p, name)
+            unique.setdefault(id(p), (name, p))
             grad = p.grad
             if grad is not None and (type(grad) is not Tensor or grad.layout is not torch.strided):
                 raise TypeError(
                     f"the gradient of {name} is sparse or distributed; leave it to DDP or FSDP"
                 )
-    return {name: p for p, name in names.items()}
+    return dict(unique.values())
 
 
 def _agree_and_fill(name: str, parameters: dict[str, Tensor], group: ProcessGroup) -> None:
@@ -96,20 +96,20 @@ def _grad_dtype(p: Tensor) -> torch.dtype:
 
 def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """By sizes and dtypes alone: strides may differ between ranks."""
-    filling: dict[object, tuple[list[Tensor], int]] = {}
+    filling: dict[object, list[Tensor]] = defaultdict(list)
+    filled: dict[object, int] = defaultdict(int)
     for grad in grads:
-        if grad.nbytes >= _ALONE_BYTES:
+        nbytes = grad.nbytes
+        if nbytes >= _ALONE_BYTES:
             yield [grad]
-            continue
-        kind = grad.dtype, grad.device
-        bucket, nbytes = filling.pop(kind, ([], 0))
-        bucket.append(grad)
-        if nbytes + grad.nbytes >= _BUCKET_BYTES:
-            yield bucket
-        else:
-            filling[kind] = bucket, nbytes + grad.nbytes
-    for bucket, _ in filling.values():
-        yield bucket
+        elif nbytes:
+            kind = grad.dtype, grad.get_device()
+            filling[kind].append(grad)
+            filled[kind] += nbytes
+            if filled[kind] >= _BUCKET_BYTES:
+                del filled[kind]
+                yield filling.pop(kind)
+    yield from filling.values()
 
 
 def _start(bucket: list[Tensor], group: ProcessGroup, average: bool) -> Handle:
@@ -119,13 +119,7 @@ def _start(bucket: list[Tensor], group: ProcessGroup, average: bool) -> Handle:
     else:
         flat = torch._utils._flatten_dense_tensors(bucket).resolve_conj()
         pieces = torch._utils._unflatten_dense_tensors(flat, bucket)
-        then = partial(_copy_back, bucket, pieces)
+        then = partial(torch._foreach_copy_, bucket, pieces)
     if average:
         flat.div_(group.size())
     return Handle(flat, backend.transport().all_reduce(group, flat, "sum"), then)
-
-
-def _copy_back(grads: list[Tensor], pieces: list[Tensor]) -> None:
-    for grad, piece in zip(grads, pieces, strict=True):
-        if grad.numel():
-            grad.copy_(piece)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.collectives import buffers
 from seqweave.collectives.buffers import Shape, Sizes, resized
-from seqweave.collectives.halo_plan import Run, plan_halo
+from seqweave.collectives.halo_plan import HaloPlan, Run, plan_halo
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.moves import Move
 from seqweave_ops import backend
@@ -39,26 +39,28 @@ class _Halo(Move):
     def _trade(
         self,
         x: Tensor,
-        pieces: Sequence[Tensor],
+        pieces: list[Tensor],
         rows_out: list[int],
         rows_in: list[int],
         group: ProcessGroup,
     ) -> tuple[Tensor, backend.Handle]:
         """Send `pieces`. Give the rows that will arrive, joined along `dim`, and their transfer."""
-        dim, shape = self.dim, x.shape
-        row = (*shape[:dim], *shape[dim + 1 :])
+        dim, row = self.dim, list(x.shape)
+        del row[dim]
         send, recv = x.new_empty((sum(rows_out), *row)), x.new_empty((sum(rows_in), *row))
         if pieces:
-            joined = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
-            send.movedim(0, dim).copy_(joined)
+            torch.cat(pieces, dim, out=send.movedim(0, dim))
+        count = prod(row)
         transfer = backend.transport().all_to_all(
-            group,
-            recv,
-            send,
-            buffers.counts(shape, dim, rows_in),
-            buffers.counts(shape, dim, rows_out),
+            group, recv, send, [n * count for n in rows_in], [n * count for n in rows_out]
         )
         return recv.movedim(0, dim), transfer
+
+    def _slots(self, padded: Tensor, plan: HaloPlan) -> dict[int, Tensor]:
+        if not plan.slots:
+            return {}
+        pieces = padded.split_with_sizes(list(plan.slots.values()), self.dim)
+        return dict(zip(plan.slots, pieces, strict=True))
 
 
 class Pad(_Halo):
@@ -67,9 +69,10 @@ class Pad(_Halo):
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         dim, output = self.dim, self.empty_output(x)
         plan = plan_halo(self.sizes, self.rank, self.before, self.after, self.mode)
+        slots = self._slots(output, plan)
 
         def place(run: Run, rows: Tensor) -> None:
-            output.narrow(dim, run.at, run.width).copy_(_flip(rows, dim) if run.flipped else rows)
+            slots[run.at].copy_(_flip(rows, dim) if run.flipped else rows)
 
         transfer = then = None
         if plan.communicates:
@@ -77,9 +80,9 @@ class Pad(_Halo):
             arrived, transfer = self._trade(x, pieces, plan.rows_out, plan.rows_in, group)
             then = _for_each(place, plan.incoming, arrived, dim)
         for run in plan.own:  # while the borders travel
-            place(run, x.narrow(dim, run.start, run.length))
-        for rows in plan.blank:
-            output.narrow(dim, rows.start, len(rows)).fill_(self.value)
+            place(run, x if run.length == x.shape[dim] else x.narrow(dim, run.start, run.length))
+        for at in plan.blank:
+            slots[at].fill_(self.value)
         return Handle(output, transfer, then)
 
     def adjoint(self) -> Move:
@@ -96,9 +99,10 @@ class Fold(_Halo):
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         dim, output = self.dim, self.empty_output(x)
         plan = plan_halo(self.sizes, self.rank, self.before, self.after, self.mode)
+        slots = self._slots(x, plan)
 
         def take(run: Run) -> Tensor:
-            rows = x.narrow(dim, run.at, run.width)
+            rows = slots[run.at]
             if run.width > run.length:
                 return rows.sum(dim, keepdim=True, dtype=x.dtype)
             return rows.flip(dim) if run.flipped else rows
@@ -111,7 +115,7 @@ class Fold(_Halo):
             pieces = [take(run) for run in plan.incoming]
             arrived, transfer = self._trade(x, pieces, plan.rows_in, plan.rows_out, group)
             then = _for_each(add, plan.outgoing, arrived, dim)
-        if plan.own:  # The first is the shard itself.
+        if plan.own:
             output.copy_(take(plan.own[0]))
         for run in plan.own[1:]:
             add(run, take(run))
@@ -128,7 +132,8 @@ def _for_each(
     use: Callable[[Run, Tensor], None], runs: Sequence[Run], arrived: Tensor, dim: int
 ) -> Callable[[], None]:
     def then() -> None:
-        pieces = arrived.split_with_sizes([run.length for run in runs], dim)
+        lengths = [run.length for run in runs]
+        pieces = (arrived,) if len(runs) == 1 else arrived.split_with_sizes(lengths, dim)
         for run, rows in zip(runs, pieces, strict=True):
             use(run, rows)
 

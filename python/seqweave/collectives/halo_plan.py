@@ -23,8 +23,9 @@ class Run(NamedTuple):
 
 
 class HaloPlan(NamedTuple):
-    own: list[Run]
-    blank: list[range]  # rows of the padded shard that take the constant
+    slots: dict[int, int]  # The padded shard in stretches, in order: where each starts, its width.
+    own: list[Run]  # The first is the shard itself.
+    blank: list[int]  # the slots that take the constant
     outgoing: list[Run]  # in the order of the ranks that take them
     incoming: list[Run]
     rows_out: list[int]  # for each rank
@@ -37,7 +38,7 @@ def plan_halo(sizes: tuple[int, ...], rank: int, before: int, after: int, mode: 
     total, shards = sum(sizes), consecutive(sizes)
     _check_widths(total, max(before, after), mode)
     windows = [range(shard.start - before, shard.stop + after) for shard in shards]
-    plan = HaloPlan([], [], [], [], [0] * len(sizes), [0] * len(sizes), False)
+    plan = HaloPlan({}, [], [], [], [], [0] * len(sizes), [0] * len(sizes), False)
     communicates = False
     for taker, window in enumerate(windows):
         for giver, run in _runs(window, shards, mode):
@@ -50,11 +51,13 @@ def plan_halo(sizes: tuple[int, ...], rank: int, before: int, after: int, mode: 
             elif taker == rank:
                 plan.incoming.append(run)
                 plan.rows_in[giver] += run.length
+    slots = {run.at: run.width for run in plan.own + plan.incoming}
     if mode == "constant":
         window = windows[rank]
         ends = range(-window.start), range(total - window.start, len(window))
-        plan.blank.extend(rows for rows in ends if rows)
-    return plan._replace(communicates=communicates)
+        plan.blank.extend(rows.start for rows in ends if rows)
+        slots |= {rows.start: len(rows) for rows in ends if rows}
+    return plan._replace(slots=dict(sorted(slots.items())), communicates=communicates)
 
 
 def _runs(window: range, shards: Sequence[range], mode: str) -> Iterator[tuple[int, Run]]:

@@ -19,7 +19,7 @@ class Handle:
     def __init__(
         self,
         output: Tensor,
-        transfer: backend.Handle | None = None,
+        transfer: "backend.Handle | Several | None" = None,
         then: Callable[[], object] | None = None,
     ) -> None:
         """`output` is whole once `transfer` has arrived and `then` has put it in place."""
@@ -52,3 +52,17 @@ class Handle:
                 self._then()
             self._transfer = self._then = None
         return self._output
+
+
+class Several:
+    """Transfers that are waited for as one."""
+
+    def __init__(self, transfers: list[backend.Handle]) -> None:
+        self._transfers = transfers
+
+    def wait(self) -> None:
+        for transfer in self._transfers:
+            transfer.wait()
+
+    def is_completed(self) -> bool:
+        return all(transfer.is_completed() for transfer in self._transfers)

@@ -1,6 +1,5 @@
 """The collectives as linear maps between the ranks' tensors, each beside its adjoint."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -9,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.collectives import buffers
-from seqweave.collectives.buffers import Shape, Sizes, dense, resized
-from seqweave.collectives.handle import Handle
+from seqweave.collectives.buffers import Shape, Sizes, cut, dense, resized
+from seqweave.collectives.handle import Handle, Several
 from seqweave_ops import backend
 
 # gloo and NCCL both add these. Any other dtype is added in a wider one.
@@ -22,6 +20,9 @@ _SUMMABLE = frozenset(
         *(torch.uint8, torch.int8, torch.int32, torch.int64),
     )
 )
+# gloo's all-gather goes through a copy of the output. From here up, a broadcast by each rank
+# straight into its place is quicker.
+_BROADCAST_BYTES = 4 << 20
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -62,7 +63,7 @@ class Copy(Move):
     """Any of the others, on one rank."""
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
-        return Handle(self.empty_output(x).copy_(x))
+        return Handle(x.clone(memory_format=torch.contiguous_format))
 
 
 @dataclass(slots=True)
@@ -73,14 +74,20 @@ class Gather(Move):
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         output = self.empty_output(x)
-        recv, then = _landing(output, self.dim, self.sizes)
-        if buffers.are_equal(self.sizes):
-            return Handle(output, backend.transport().all_gather(group, recv, dense(x)), then)
-        # Only an all-to-all takes uneven pieces, and it wants one for each peer.
-        ranks = len(self.sizes)
-        send = dense(x.expand(ranks, *x.shape))
-        arriving = buffers.counts(x.shape, self.dim, self.sizes)
-        transfer = backend.transport().all_to_all(group, recv, send, arriving, [x.numel()] * ranks)
+        pieces = cut(output.shape, self.dim, self.sizes)
+        recv, then = pieces.landing(output)
+        transport, ranks = backend.transport(), len(self.sizes)
+        transfer: backend.Handle | Several
+        if x.is_cpu and output.nbytes >= _BROADCAST_BYTES:
+            places = recv.view(-1).split_with_sizes(pieces.counts)
+            places[self.rank].view(x.shape).copy_(x)
+            sources = [rank for rank in range(ranks) if self.sizes[rank]]
+            transfer = Several([transport.broadcast(group, places[src], src) for src in sources])
+        elif pieces.is_even:
+            transfer = transport.all_gather(group, recv, dense(x))
+        else:  # Only an all-to-all takes uneven pieces, and it wants one for each peer.
+            send = dense(x.expand(ranks, *x.shape))
+            transfer = transport.all_to_all(group, recv, send, pieces.counts, [x.numel()] * ranks)
         return Handle(output, transfer, then)
 
     def adjoint(self) -> Move:
@@ -98,15 +105,14 @@ class ReduceScatter(Move):
     adds = True
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
-        output, send = self.empty_output(x), buffers.pack(x, self.dim, self.sizes)
-        if buffers.are_equal(self.sizes):
+        output, pieces = self.empty_output(x), cut(x.shape, self.dim, self.sizes)
+        send = pieces.pack(x)
+        if pieces.is_even:
             return Handle(output, backend.transport().reduce_scatter(group, output, send))
         ranks = len(self.sizes)
         terms = x.new_empty(ranks, *output.shape)
-        leaving = buffers.counts(x.shape, self.dim, self.sizes)
-        transfer = backend.transport().all_to_all(
-            group, terms, send, [output.numel()] * ranks, leaving
-        )
+        arriving = [output.numel()] * ranks
+        transfer = backend.transport().all_to_all(group, terms, send, arriving, pieces.counts)
         return Handle(output, transfer, partial(torch.sum, terms, 0, out=output))
 
     def adjoint(self) -> Move:
@@ -126,14 +132,10 @@ class AllToAll(Move):
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         output = self.empty_output(x)
-        recv, then = _landing(output, self.gather_dim, self.arriving)
-        transfer = backend.transport().all_to_all(
-            group,
-            recv,
-            buffers.pack(x, self.scatter_dim, self.leaving),
-            buffers.counts(output.shape, self.gather_dim, self.arriving),
-            buffers.counts(x.shape, self.scatter_dim, self.leaving),
-        )
+        sent = cut(x.shape, self.scatter_dim, self.leaving)
+        joined = cut(output.shape, self.gather_dim, self.arriving)
+        send, (recv, then) = sent.pack(x), joined.landing(output)
+        transfer = backend.transport().all_to_all(group, recv, send, joined.counts, sent.counts)
         return Handle(output, transfer, then)
 
     def adjoint(self) -> Move:
@@ -145,37 +147,26 @@ class AllToAll(Move):
 
 
 @dataclass(slots=True)
-class Sum(Move):
-    divisor: int
+class Reduce(Move):
+    """Only sums and means are differentiated, and each is its own adjoint."""
+
+    op: str
     adds = True
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
-        output = self.empty_output(x)
-        if self.divisor == 1:
-            output.copy_(x)
-        else:  # Dividing first rides on the copy, and keeps float16 from overflowing.
-            torch.div(x, self.divisor, out=output)
-        return Handle(output, backend.transport().all_reduce(group, output, "sum"))
+        if self.op == "mean":  # Dividing first rides on the copy, and keeps float16 finite.
+            output, op = torch.div(x, group.size(), out=self.empty_output(x)), "sum"
+        else:
+            output, op = x.clone(memory_format=torch.contiguous_format), self.op
+        return Handle(output, backend.transport().all_reduce(group, output, op))
 
 
 @dataclass(slots=True)
 class Broadcast(Move):
-    """Never differentiated."""
+    """Never differentiated. The source gets its own memory back."""
 
     src: int
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
-        output = self.empty_output(x)
-        if group.rank() != self.src:
-            return Handle(output, backend.transport().broadcast(group, output, self.src))
-        send = dense(x)
-        transfer = backend.transport().broadcast(group, send, self.src)
-        return Handle(output.copy_(send), transfer)
-
-
-def _landing(output: Tensor, dim: int, sizes: Sizes) -> tuple[Tensor, Callable[[], None] | None]:
-    """Where pieces to be joined along `dim` arrive, and what then moves them into `output`."""
-    if buffers.is_outermost(output.shape, dim):
-        return output, None
-    recv = output.new_empty(output.numel())
-    return recv, partial(buffers.unpack, recv, output, dim, sizes)
+        output = dense(x) if group.rank() == self.src else self.empty_output(x)
+        return Handle(output, backend.transport().broadcast(group, output, self.src))

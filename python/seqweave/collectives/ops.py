@@ -70,7 +70,9 @@ def _forward(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
     request, group = _unflat(*flat)
     lengths = request.settle(x, needs_grad, group)
     ticket = torch.tensor([Call.just_settled(request, group).number, *lengths], device="cpu")
-    return request.move(x.shape, lengths, group).start(x.detach(), group)._finish(), ticket
+    # An op's output must not be its input, as a broadcast's would be on the source.
+    x = x.detach().clone() if request.name == "broadcast" else x.detach()
+    return request.move(x.shape, lengths, group).start(x, group)._finish(), ticket
 
 
 @_forward.register_fake

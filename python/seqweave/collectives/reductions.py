@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.collectives import dispatch
 from seqweave.collectives.api import all_gather, all_to_all
+from seqweave.collectives.eager import is_differentiated
 from seqweave.collectives.moves import arithmetic_dtype
 from seqweave.collectives.request import Request, refusal
 from seqweave.group import Group, resolve_parallel
@@ -24,19 +25,25 @@ def all_reduce(x: Tensor, group: Group, *, op: str = "sum", check: bool = True) 
     """
     request = Request("all_reduce", check, op=op)
     peers = resolve_parallel(group)
-    if peers is None or op in ("sum", "mean"):
+    if peers is None or op in ("sum", "mean") or not _needs_terms(x, op):
         return dispatch.run(request, x, peers)
     dispatch.settle(request, x, peers)
-    # The backends' own maximum loses NaNs, and a backward needs the terms anyway.
-    return _reduce_terms(x, op, peers, check and x.requires_grad and torch.is_grad_enabled())
+    return _reduce_terms(x, op, peers, check and is_differentiated(x))
+
+
+def _needs_terms(x: Tensor, op: str) -> bool:
+    """The backends' maxima lose NaNs, they multiply no complex numbers, and give no gradient."""
+    if not isinstance(x, Tensor):
+        return False
+    return x.is_complex() or (is_differentiated(x) if op == "product" else x.is_floating_point())
 
 
 def _reduce_terms(x: Tensor, op: str, group: ProcessGroup, check: bool) -> Tensor:
-    ranks, flat = group.size(), x.reshape(1, x.numel())
+    ranks = group.size()
     ones = [1] * ranks
     if x.numel() * x.element_size() * ranks <= _GATHERED_BYTES:
         return _fold(all_gather(x.unsqueeze(0), 0, group, sizes=ones, check=check), op)
-    own = _fold(all_to_all(flat, 1, 0, group, sizes=ones, check=check), op)
+    own = _fold(all_to_all(x.reshape(1, -1), 1, 0, group, sizes=ones, check=check), op)
     return all_gather(own, 0, group, sizes=shard_sizes(x.numel(), ranks), check=check).view(x.shape)
 
 
@@ -61,7 +68,8 @@ def global_mean(
     # float64 keeps large counts exact, and half-precision sums finite.
     wide = local_sum.to(torch.float64)
     if isinstance(local_count, Tensor):
-        count = local_count.to(wide).expand_as(wide)
+        count = local_count.to(wide)
+        count = count.expand_as(wide) if wide.ndim else count
     else:
         count = torch.full_like(wide, local_count)
     totals = dispatch.run(Request("global_mean", check), torch.stack([wide, count]), peers)

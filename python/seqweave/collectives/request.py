@@ -97,7 +97,7 @@ class Request:
         if name == "broadcast":
             return moves.Broadcast(self.src)
         if self.scatter_dim is None:
-            return moves.Sum(ranks if self.op == "mean" else 1)
+            return moves.Reduce(self.op)
         leaving = self.cut(shape[self.scatter_dim], ranks)
         if name == "reduce_scatter":
             return moves.ReduceScatter(self.scatter_dim, leaving, rank)
@@ -187,5 +187,5 @@ def _check_reduction(op: str, dtype: torch.dtype) -> None:
         raise ValueError(f"op must be one of {', '.join(REDUCTIONS)}, not {op!r}")
     if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
         raise ValueError(f"a mean needs a floating-point or complex tensor, not {dtype}")
-    if op in ("max", "min") and dtype.is_complex:
-        raise ValueError(f"complex numbers have no {op}")
+    if op in ("max", "min") and (dtype.is_complex or dtype == torch.uint64):
+        raise ValueError(f"{dtype} has no {op}")
