@@ -2,6 +2,7 @@
 // buffer and give garbage, or abort the process.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
@@ -14,17 +15,19 @@ namespace seqweave {
 
 using Counts = std::vector<int64_t>;
 
-inline at::Tensor flat(const at::Tensor& buffer) {
+inline at::Tensor flat(const at::Tensor& buffer, at::ScalarType dtype) {
+  // Detaches, and spares the views autograd's records, which cost more than the views.
+  at::AutoDispatchBelowADInplaceOrView untracked;
   // view(-1) would keep the arbitrary stride of a tensor with one element or none.
-  return buffer.detach().as_strided({buffer.numel()}, {1});
+  return buffer.as_strided({buffer.numel()}, {1}).view(dtype);
 }
 
 // Backends refuse some dtypes, such as float8, but all of them move bytes.
-inline at::Tensor bytes(const at::Tensor& buffer) { return flat(buffer).view(at::kByte); }
+inline at::Tensor bytes(const at::Tensor& buffer) { return flat(buffer, at::kByte); }
 
 // For reductions, which NCCL does not do on complex numbers.
 inline at::Tensor numbers(const at::Tensor& buffer) {
-  return flat(buffer).view(c10::toRealValueType(buffer.scalar_type()));
+  return flat(buffer, c10::toRealValueType(buffer.scalar_type()));
 }
 
 inline void check_layout(const std::string& name, const at::Tensor& buffer) {

@@ -60,7 +60,7 @@ void Handle::finish() {
   c10::OptionalStreamGuard guard(stream_);
   work_->wait();  // With a timeout, NCCL would block the host.
   if (terms_.defined()) {
-    at::Tensor total = flat(recv_);
+    at::Tensor total = flat(recv_, recv_.scalar_type());
     at::sum_out(total, terms_, 0);
   }
   work_.reset();

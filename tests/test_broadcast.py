@@ -91,6 +91,17 @@ def test_tensors_travel_as_tensors_and_cpu_ones_go_round_nccl(ranks):
     assert ranks(2).run(routes) == [(1, [5])] * 2  # The 1 is the call with check=False.
 
 
+def refused_by_the_transport(group):
+    with pytest.raises(ValueError, match="src must be a rank of the group"):
+        backend.transport().broadcast(group, torch.ones(2), 2)
+    with pytest.raises(ValueError, match="must be contiguous"):
+        backend.transport().broadcast(group, torch.ones(2, 2).T, 0)
+
+
+def test_both_transports_check_their_arguments(ranks):
+    ranks(2).run(refused_by_the_transport, backend="mixed")
+
+
 def only_rank_0_has_it():
     if torch.distributed.get_rank():
         raise ImportError("no such class")

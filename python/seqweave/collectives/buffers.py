@@ -38,6 +38,9 @@ class Cut(NamedTuple):
         """A buffer of `x`'s pieces."""
         if self.is_outermost:
             return dense(x)
+        if self.is_even:
+            pieces = torch.unflatten(x, self.dim, (len(self.sizes), self.sizes[0]))
+            return dense(pieces.movedim(self.dim, 0))
         buffer, places = self._buffer(x)
         torch.split_with_sizes_copy(x, self.sizes, self.dim, out=places)
         return buffer
