@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import seqweave as sw
-from attention_cases import Case, assert_matches, check, dense_attention, run_on_rank
+from attention_cases import Case, Form, assert_matches, check, dense_attention, run_on_rank
 from seqweave_ops import backend
 
 EVERYTHING = Case(
@@ -20,6 +20,7 @@ EVERYTHING = Case(
     mask_shape=(3, 11, 11),
     mask_kind="learned",
     sinks=True,
+    form=Form("across", "head", pairs=3),
     options={
         "is_causal": True,
         "scale": 0.4,

@@ -22,6 +22,15 @@ def fails(q, k, v):
     raise RuntimeError("out of registers")
 
 
+def rope(*shape, **options):
+    table = torch.ones(shape)
+    return {"qk_transform": sw.NormRope(**{"cos": table, "sin": table} | options)}
+
+
+def norm(weight, **options):
+    return {"qk_transform": sw.NormRope(weight, **options)}
+
+
 # What rank 1 alone passes, and the message that both must get.
 ON_ONE_RANK = [
     (qkv(heads=2), "query heads: 4 on rank 0, but 2 on rank 1"),
@@ -50,6 +59,21 @@ ON_ONE_RANK = [
     ({"wire_dtype": torch.int8}, "wire_dtype must be one of"),
     ({"kernel": "fastest"}, "kernel must be a Kernel, a callable or one of"),
     ({"kernel": dense_attention}, "ranks disagree on kernel"),
+    ({"qk_transform": fails}, "on rank 1: qk_transform must be a NormRope, got function"),
+    (norm(torch.ones(8)), "'none' on rank 0, but 'norm of q over 8 channels with eps 1e-06'"),
+    (rope(3, 2, interleaved=False), "but 'half-split rotation of 4 channels' on rank 1"),
+    (norm(torch.ones(16)), "on rank 1: q_weight must be [8] for a norm of each head or [32]"),
+    (norm(torch.ones(4, 8)), "on rank 1: q_weight must be [8]"),
+    (norm(torch.nn.RMSNorm(8)), "on rank 1: q_weight must be a tensor"),
+    (norm(torch.ones(8, device="meta")), "on rank 1: q_weight is on meta"),
+    (norm(torch.ones(8), eps=None), "on rank 1: eps must be a number"),
+    (rope(6, 4), "on rank 1: cos and sin must be [3, R/2] or [1, 3, R/2]"),
+    (rope(3, 8), "R/2 from 1 to 4, got [3, 8]"),
+    (rope(2, 3, 4), "got [2, 3, 4]"),
+    (rope(3, 4, sin=None), "on rank 1: cos and sin must be given together"),
+    (rope(3, 4, cos=torch.ones(3, 4, dtype=torch.cfloat)), "got torch.complex64"),
+    (rope(3, 4, sin=torch.ones(3, 4, requires_grad=True)), "gives cos and sin no gradient"),
+    (qkv(2) | {"q": qkv()["q"]} | rope(3, 4), "keys cannot have a length of their own"),
 ]
 ON_ALL_RANKS = [
     ({"attn_mask": torch.ones(3, 3, dtype=torch.bool)}, "must broadcast to [1, 4, 6, 6]"),

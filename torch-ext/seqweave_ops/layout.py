@@ -97,7 +97,7 @@ class Layout:
         self.offsets = tuple(offsets)
         self.pieces = tuple(pieces)
         self.extents = tuple(_extent([p for p in pieces if p.tensor == i]) for i in range(3))
-        self.launches: dict[tuple[bool, bool], Any] = {}  # the Triton launchers' cache
+        self.launches: dict[Any, Any] = {}  # the Triton launchers' cache
 
     def _place(self, block: Block, offset: int) -> tuple[int, list[Piece]]:
         """The size and the pieces of a block that starts at `offset`."""

@@ -5,16 +5,27 @@ that it needs first, and the backward. Shapes are the caller's to check.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .backend import use_triton
+from .words import STRIDE_BITS, check_fits, stride_words, word
 
 # A block in fp32 stays in a core's cache through all of the twins' steps. On a GPU, blocks only
 # bound the temporaries.
 CPU_BLOCK_ELEMENTS = 1 << 18
 GPU_BLOCK_ELEMENTS = 1 << 25
+# Backward keeps about six fp32 values in registers for each of a thread's elements.
+ELEMENTS_PER_WARP = 512
+MIN_WARPS, MAX_WARPS = 4, 8  # more would leave a thread 128 registers, not 255
+WARPS_PER_SM = 16  # in all, where each program keeps a sum for the weight
+COUNT_BITS = 30  # of head vectors, which the kernels number in 32 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +58,8 @@ def with_statistics(transform: Transform, x: Tensor) -> Transform:
         return transform
     inverse_rms = x.new_empty(x.shape[1], x.shape[0], dtype=arithmetic_dtype(x))
     if x.numel():
-        statistics_torch(x, transform.eps, inverse_rms)
+        measure = statistics_triton if use_triton(x.device) else statistics_torch
+        measure(x, transform.eps, inverse_rms)
     return replace(transform, inverse_rms=inverse_rms)
 
 
@@ -58,13 +70,30 @@ def backward(
     dx, weight = grad.new_empty(grad.shape, dtype=dtype), transform.weight
     if not grad.numel():
         return dx, torch.zeros_like(weight) if weight is not None and weight_grad else None
-    dweight = backward_torch(transform, grad, x, dx, weight_grad)
+    differentiate = backward_triton if use_triton(grad.device) else backward_torch
+    dweight = differentiate(transform, grad, x, dx, weight_grad)
     return dx, None if dweight is None or weight is None else dweight.to(weight.dtype)
+
+
+def kernel_arguments(transform: Transform | None) -> tuple[Any, float, int, bool]:
+    """(weight, inverse_rms, cos, sin, rows between samples), eps, pairs and interleaved."""
+    if transform is None:
+        return None, 0.0, 0, False
+    samples, rows, pairs = (0, 0, 0) if transform.cos is None else transform.cos.shape
+    step = word(("row count", rows if samples > 1 else 0, STRIDE_BITS))
+    tensors = transform.weight, transform.inverse_rms, transform.cos, transform.sin
+    return (*tensors, step), transform.eps, pairs, transform.interleaved
+
+
+def statistics_triton(x: Tensor, eps: float, inverse_rms: Tensor) -> None:
+    tile = _tile_shape(x, across=True)
+    tokens = inverse_rms.numel()
+    _launch(_kernels().statistics_kernel, tokens, MIN_WARPS, (x,), tile, inverse_rms, eps)
 
 
 @torch.no_grad()
 def statistics_torch(x: Tensor, eps: float, inverse_rms: Tensor) -> None:
-    for rows, values in blocks(x, inverse_rms.dtype):
+    for rows, values in _blocks(x, inverse_rms.dtype):
         inverse_rms[rows] = _inverse_rms(values.flatten(2), eps).squeeze(2).T
 
 
@@ -77,7 +106,7 @@ def forward_torch(
         if transform.inverse_rms is not None:
             weight = weight.view(-1, width)[first_head : first_head + heads]
         weight = weight.to(arithmetic_dtype(x))
-    for rows, values in blocks(x, arithmetic_dtype(x)):
+    for rows, values in _blocks(x, arithmetic_dtype(x)):
         own_rows = slice(first_row + rows.start, first_row + rows.stop)
         if weight is not None:
             if transform.inverse_rms is None:
@@ -89,6 +118,23 @@ def forward_torch(
         yield rows, values
 
 
+def backward_triton(
+    transform: Transform, grad: Tensor, x: Tensor | None, dx: Tensor, weight_grad: bool
+) -> Tensor | None:
+    """Each program sums the weight's gradient over its own tiles, so the order is always one."""
+    batch, rows, heads, width = grad.shape
+    across = transform.spans_heads(width)
+    tile = _tile_shape(grad, across)
+    programs, warps = batch * rows if across else -(-batch * rows * heads // tile[0]), _warps(tile)
+    sums = None
+    if transform.weight is not None and weight_grad:
+        programs = min(programs, _multiprocessors(grad.device) * WARPS_PER_SM // warps)
+        sums = dx.new_empty(programs, transform.weight.numel(), dtype=arithmetic_dtype(dx))
+    more = *kernel_arguments(transform), across, sums
+    _launch(_kernels().backward_kernel, programs, warps, (grad, x, dx), tile, *more)
+    return None if sums is None else sums.sum(0)
+
+
 @torch.no_grad()
 def backward_torch(
     transform: Transform, grad: Tensor, x: Tensor | None, dx: Tensor, weight_grad: bool
@@ -96,7 +142,7 @@ def backward_torch(
     dtype = arithmetic_dtype(dx)
     weight = None if transform.weight is None else transform.weight.to(dtype)
     dweight = torch.zeros_like(weight) if weight is not None and weight_grad else None
-    for rows, values in blocks(grad, dtype):
+    for rows, values in _blocks(grad, dtype):
         _rotate(transform, values, rows, -1)
         if weight is not None and x is not None:
             # With a row for each norm, both kinds are one.
@@ -112,7 +158,54 @@ def backward_torch(
     return dweight
 
 
-def blocks(x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+@functools.cache
+def _kernels() -> ModuleType:
+    from . import norm_rope_kernels
+
+    return norm_rope_kernels
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+
+
+def _tile_shape(x: Tensor, across: bool) -> tuple[int, int]:
+    heads, columns = (1 << (size - 1).bit_length() for size in x.shape[2:])
+    # Odd widths move in narrow accesses, whose addresses would not fit a full tile's registers.
+    elements = MIN_WARPS * ELEMENTS_PER_WARP // 4 * math.gcd(4, x.shape[3])
+    return heads if across else min(max(elements // columns, 1), 128), columns
+
+
+def _warps(tile: tuple[int, int]) -> int:
+    return min(max(math.prod(tile) // ELEMENTS_PER_WARP, MIN_WARPS), MAX_WARPS)
+
+
+def _launch(
+    kernel: Any,
+    programs: int,
+    warps: int,
+    tensors: tuple[Any, ...],
+    tile: tuple[int, int],
+    *more: Any,
+) -> None:
+    batch, rows, heads, width = tensors[0].shape
+    check_fits("count of head vectors", batch * rows * heads, COUNT_BITS)
+    units, strides = stride_words(tensors, (width,) * len(tensors))
+    # Left to choose a limit itself, NVIDIA's assembler at times spills to fit one more program.
+    small = warps == MIN_WARPS and tensors[-1].dtype != torch.float64
+    registers = {} if torch.version.hip else {"maxnreg": 128 if small else 255}
+    with torch.cuda.device_of(tensors[0]):
+        kernel[(programs,)](
+            *(tensors, strides, batch, batch * rows, units, heads, width, *tile, *more),
+            num_warps=warps,
+            enable_fp_fusion=True,
+            **registers,
+        )
+
+
+def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows, each with a contiguous copy in `dtype` that the next one overwrites."""
     batch, rows, heads, width = x.shape
     elements = CPU_BLOCK_ELEMENTS if x.is_cpu else GPU_BLOCK_ELEMENTS

@@ -13,23 +13,21 @@ from torch import Tensor
 
 from .backend import use_triton
 from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
-from .norm_rope import Transform, forward_torch
+from .norm_rope import Transform, forward_torch, kernel_arguments
+from .words import TAG, check_fits, stride_words, word
 
 Tensors = tuple[Tensor | None, Tensor | None, Tensor | None]
 Flags = tuple[bool, bool, bool]
-Transforms = tuple[Transform | None, Transform | None, Transform | None]
+Transforms = tuple[Transform | None, Transform | None, None]
 AS_THEY_ARE = None, None, None
 
 BLOCKS_PER_LAUNCH = 8
 # Four warps then have 64 bytes of bf16 a thread in flight, which also pays for their index sums.
 TILE_ELEMENTS = 4096
+# A transform also holds a weight, a cosine and a sine for each element, all in fp32.
+TRANSFORM_TILE_ELEMENTS = 2048
 MAX_TILE_VECTORS = 128
 MAX_TILE_COLUMNS = 1024
-# Triton compiles a kernel anew when an integer becomes 1, a multiple of 16 or wider than 32 bits,
-# and in a tuple that cannot be switched off. A word with bits 0 and 62 set is always of one kind,
-# and carries 61 bits between them.
-TAG = 1 << 62 | 1
-STRIDE_BITS = 61
 TILE_BITS, OFFSET_BITS = 25, 36  # a block's first word: its first tile and its buffer offset
 ROW_BITS = 30  # its second: first row and rows
 HEAD_BITS = 15  # its third: first head and heads, of q and of k and v
@@ -44,8 +42,8 @@ def pack(
 ) -> Tensor:
     """A new flat buffer that holds the layout's blocks of the [B, s, heads, width] `tensors`.
 
-    They may have any strides and floating dtypes. Each is transformed on the way, and rounded
-    once. `device` is needed only if all are None.
+    They may have any strides and floating dtypes. q and k may be transformed on the way, and
+    are still rounded once. `device` is needed only if all are None.
     """
     if device is None:
         device = next((tensor.device for tensor in tensors if tensor is not None), None)
@@ -54,7 +52,7 @@ def pack(
     buffer = torch.empty(layout.numel, dtype=layout.dtype, device=device)
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
-        move = pack_triton if use_triton(buffer.device) and not any(transforms) else pack_torch
+        move = pack_triton if use_triton(buffer.device) else pack_torch
         move(layout, buffer, tensors, transforms)
     return buffer
 
@@ -83,7 +81,11 @@ def unpack(
 def pack_triton(
     layout: Layout, buffer: Tensor, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
 ) -> None:
-    _launch(_kernels().pack_kernel, _launches(layout, False, False), layout, buffer, tensors)
+    (for_q, for_k, _), *forms = zip(*map(kernel_arguments, transforms), strict=True)
+    transformed = tuple([transform is not None for transform in transforms])
+    launches = _launches(layout, False, False, transformed)
+    more = transformed, for_q, for_k, *forms
+    _launch(_kernels().pack_kernel, launches, layout, buffer, tensors, *more)
 
 
 @torch.no_grad()
@@ -180,22 +182,17 @@ class _Launches(NamedTuple):
 def _launch(
     kernel: Any, launches: _Launches, layout: Layout, buffer: Tensor, tensors: Tensors, *more: Any
 ) -> None:
-    moved: list[Tensor | None] = []
-    strides: tuple[int, ...] = ()
-    units = []
-    for tensor, extent, width in zip(tensors, layout.extents, layout.widths, strict=True):
-        tensor = tensor if extent else None
-        unit, words = _stride_words((0, 0, 0, 0) if tensor is None else tensor.stride(), width)
-        moved.append(tensor)
-        strides += words
-        units.append(unit)
+    moved = tuple(
+        [x if extent else None for x, extent in zip(tensors, layout.extents, strict=True)]
+    )
+    units, strides = stride_words(moved, layout.widths)
     scales = buffer.view(torch.float32) if layout.scaled else None
     if layout.dtype == torch.float8_e4m3fn and not _casts_e4m3(buffer.device):
         buffer = buffer.view(torch.uint8)
     with torch.cuda.device_of(buffer):
         for tiles, blocks in launches.groups:
             kernel[(tiles,)](
-                *(buffer, scales, tuple(moved), strides, blocks, layout.batch, tuple(units)),
+                *(buffer, scales, moved, strides, blocks, layout.batch, units),
                 *launches.constants,
                 *more,
                 enable_fp_fusion=False,  # a fused multiply-add would round unlike the twins
@@ -209,25 +206,19 @@ def _casts_e4m3(device: torch.device) -> bool:
     return nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-@functools.lru_cache(maxsize=256)
-def _stride_words(strides: tuple[int, ...], width: int) -> tuple[int, tuple[int, ...]]:
-    """The elements that every head vector is aligned to (0 if not dense), and strides in those."""
-    unit = math.gcd(8, width, *strides[:3]) if strides[3] == 1 else 0
-    return unit, tuple(_word(("stride", s // (unit or 1), STRIDE_BITS)) for s in strides)
-
-
-def _launches(layout: Layout, add_q: bool, add_kv: bool) -> _Launches:
+def _launches(
+    layout: Layout, add_q: bool, add_kv: bool, transformed: tuple[bool, ...] = (False,) * 3
+) -> _Launches:
     """Worked out at a layout's first launch, so that the twins never pay for it."""
-    launches = layout.launches.get((add_q, add_kv))
+    launches = layout.launches.get((add_q, add_kv, transformed))
     if launches is not None:
         return launches
     widths = tuple(
         w if moves else 0 for w, moves in zip(layout.widths, layout.extents, strict=True)
     )
-    columns = tuple(min(1 << (width - 1).bit_length(), MAX_TILE_COLUMNS) for width in widths)
     # Odd widths move in narrow accesses, whose addresses would not fit a full tile's registers.
-    elements = TILE_ELEMENTS // 4 * math.gcd(4, *widths)
-    vectors = tuple(min(elements // count, MAX_TILE_VECTORS) for count in columns)
+    share = 4 // math.gcd(4, *widths)
+    vectors, columns = zip(*map(_tile_shape, widths, transformed, (share,) * 3), strict=True)
     unit = ALIGNMENT // layout.dtype.itemsize
     if not layout.scaled:
         unit = math.gcd(unit, *widths)
@@ -241,15 +232,23 @@ def _launches(layout: Layout, add_q: bool, add_kv: bool) -> _Launches:
                 words += _block_words(block, tiles, offset // unit)
                 for i, heads in enumerate((block.q_heads, block.kv_heads, block.kv_heads)):
                     count = len(block.rows) * layout.batch * len(heads) if widths[i] else 0
-                    _check_fits("count of a block's head vectors", count, ROW_BITS)
+                    check_fits("count of a block's head vectors", count, ROW_BITS)
                     tiles += -(-count // vectors[i])
             # Spare slots start past the last tile, so no program reaches them.
-            spare = [_word(("tile count", tiles, TILE_BITS)), TAG, TAG]
+            spare = [word(("tile count", tiles, TILE_BITS)), TAG, TAG]
             groups.append((tiles, tuple(words + spare * (BLOCKS_PER_LAUNCH - len(members)))))
     peak = SCALED_PEAK[layout.dtype] if layout.scaled else None
     launches = _Launches((widths, vectors, columns, unit, peak), groups)
-    layout.launches[add_q, add_kv] = launches
+    layout.launches[add_q, add_kv, transformed] = launches
     return launches
+
+
+def _tile_shape(width: int, transformed: bool, share: int) -> tuple[int, int]:
+    """Vectors and columns. A copy may walk along its vectors; a transform needs them whole."""
+    columns = 1 << (width - 1).bit_length()
+    columns = columns if transformed else min(columns, MAX_TILE_COLUMNS)
+    elements = (TRANSFORM_TILE_ELEMENTS if transformed else TILE_ELEMENTS) // share
+    return min(max(elements // columns, 1), MAX_TILE_VECTORS), columns
 
 
 def _waves(layout: Layout, add_q: bool, add_kv: bool) -> list[list[tuple[Block, int]]]:
@@ -290,26 +289,7 @@ def _block_words(block: Block, first_tile: int, offset: int) -> list[int]:
         ]
 
     return [
-        _word(("tile count", first_tile, TILE_BITS), ("buffer offset", offset, OFFSET_BITS)),
-        _word(*fields("row", block.rows, ROW_BITS)),
-        _word(
-            *fields("head", block.q_heads, HEAD_BITS), *fields("head", block.kv_heads, HEAD_BITS)
-        ),
+        word(("tile count", first_tile, TILE_BITS), ("buffer offset", offset, OFFSET_BITS)),
+        word(*fields("row", block.rows, ROW_BITS)),
+        word(*fields("head", block.q_heads, HEAD_BITS), *fields("head", block.kv_heads, HEAD_BITS)),
     ]
-
-
-def _word(*fields: tuple[str, int, int]) -> int:
-    """A tagged word of (name, value, bits) fields, the first lowest."""
-    word, shift = TAG, 1
-    for name, value, bits in fields:
-        _check_fits(name, value, bits)
-        word |= value << shift
-        shift += bits
-    return word
-
-
-def _check_fits(name: str, value: int, bits: int) -> None:
-    if value >> bits:
-        raise ValueError(
-            f"too large for the pack kernels: the {name} is {value}, not below 2^{bits}"
-        )

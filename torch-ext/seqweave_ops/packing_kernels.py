@@ -4,7 +4,7 @@ A head vector is the `width` values of one (row, batch, head). A program moves o
 whole head vectors of one tensor in one block. Tiles are numbered block by block, and q, k, v
 within a block, so one launch serves several blocks with no idle program.
 
-Blocks and strides arrive as tagged scalars (see `packing.py`), never as a table in memory.
+Blocks and strides arrive as tagged scalars (see `words.py`), never as a table in memory.
 """
 
 # Triton reads annotations as kernel types, so only constexpr parameters carry one.
@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 
 from . import layout, packing
+from .kernel_parts import convert, field, in_tensor, position
+from .norm_rope_kernels import transformed
 
 MIN_SCALE = tl.constexpr(layout.MIN_SCALE)
 ALIGNMENT = tl.constexpr(layout.ALIGNMENT)
@@ -22,8 +24,6 @@ TILE_BITS = tl.constexpr(packing.TILE_BITS)
 OFFSET_BITS = tl.constexpr(packing.OFFSET_BITS)
 ROW_BITS = tl.constexpr(packing.ROW_BITS)
 HEAD_BITS = tl.constexpr(packing.HEAD_BITS)
-STRIDE_BITS = tl.constexpr(packing.STRIDE_BITS)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -40,6 +40,12 @@ def pack_kernel(
     COLUMNS: tl.constexpr,  # for each tensor: its tile's width
     BUFFER_UNIT: tl.constexpr,  # what block offsets count in
     PEAK: tl.constexpr,  # what scaling makes of a vector's largest magnitude
+    TRANSFORMED: tl.constexpr,  # for each tensor: whether the rest applies to it
+    q_transform,  # not one tuple of both: Triton 3.6 fails on a None nested that deep
+    k_transform,
+    EPS: tl.constexpr,  # for each tensor, as are the next two; see `norm_rope.kernel_arguments`
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
     tile, block = _find_block(blocks, BUFFER_UNIT)
     for i in tl.static_range(3):
@@ -47,18 +53,29 @@ def pack_kernel(
             tiles = tl.cdiv(_vector_count(block, batch, i), VECTORS[i])
             if (tile >= 0) & (tile < tiles):
                 live, token, head = _tile_vectors(tile, block, batch, i, VECTORS[i])
-                source, step = _in_tensor(tensors, strides, block, batch, token, head, i, UNITS)
+                at = _position(block, batch, token, head, i)
+                source, step = in_tensor(tensors, strides, at, i, UNITS)
                 target = _in_buffer(buffer, block, token, head, i, WIDTHS)
-                if scales is not None:
-                    scale = _scale(source, step, live, WIDTHS[i], COLUMNS[i])
-                    inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]
-                for start in range(0, WIDTHS[i], COLUMNS[i]):
-                    column = start + tl.arange(0, COLUMNS[i])[None, :]
+                if not TRANSFORMED[i]:
+                    scale = _copy(source, step, target, live, WIDTHS[i], COLUMNS[i], PEAK)
+                else:
+                    column = tl.arange(0, COLUMNS[i])[None, :]
                     mask = live[:, None] & (column < WIDTHS[i])
-                    values = tl.load(source + column * step, mask)
-                    if scales is not None:
-                        values = _convert(values, tl.float32) * inverse * PEAK
-                    tl.store(target + column, _convert(values, buffer.dtype.element_ty), mask)
+                    values = transformed(
+                        source,
+                        step,
+                        live,
+                        column,
+                        at,
+                        batch,
+                        q_transform if i == 0 else k_transform,
+                        EPS[i],
+                        PAIRS[i],
+                        INTERLEAVED[i],
+                        WIDTHS[i],
+                    )
+                    scale = _scale(_largest(values, mask))  # unless scaled, dead code
+                    _store(target + column, values, mask, scale, PEAK)
                 if scales is not None:
                     slot = _in_scales(scales, buffer, block, batch, token, head, i, WIDTHS)
                     tl.store(slot, scale, live)
@@ -88,7 +105,8 @@ def unpack_kernel(
             if (tile >= 0) & (tile < tiles):
                 live, token, head = _tile_vectors(tile, block, batch, i, VECTORS[i])
                 source = _in_buffer(buffer, block, token, head, i, WIDTHS)
-                target, step = _in_tensor(tensors, strides, block, batch, token, head, i, UNITS)
+                at = _position(block, batch, token, head, i)
+                target, step = in_tensor(tensors, strides, at, i, UNITS)
                 if scales is not None:
                     slot = _in_scales(scales, buffer, block, batch, token, head, i, WIDTHS)
                     scale = tl.load(slot, live)[:, None]
@@ -97,18 +115,12 @@ def unpack_kernel(
                     mask = live[:, None] & (column < WIDTHS[i])
                     values = tl.load(source + column, mask)
                     if scales is not None:
-                        values = _convert(values, tl.float32) * (1.0 / PEAK) * scale
+                        values = convert(values, tl.float32) * (1.0 / PEAK) * scale
                     address = target + column * step
                     if ADD[i]:
                         values = _sum(tl.load(address, mask), values)
-                    tl.store(address, _convert(values, address.dtype.element_ty), mask)
+                    tl.store(address, convert(values, address.dtype.element_ty), mask)
             tile -= tiles
-
-
-@triton.jit
-def _field(word, SHIFT: tl.constexpr, BITS: tl.constexpr):
-    """BITS bits of a tagged word, whose own bit 0 is the tag."""
-    return (word >> (SHIFT + 1)) & (2**BITS - 1)
 
 
 @triton.jit
@@ -120,18 +132,18 @@ def _find_block(blocks, BUFFER_UNIT: tl.constexpr):
     program = tl.program_id(0)
     place, rows, heads = blocks[0], blocks[1], blocks[2]
     for i in tl.static_range(1, BLOCKS_PER_LAUNCH):
-        reached = program >= _field(blocks[3 * i], 0, TILE_BITS).to(tl.int32)
+        reached = program >= field(blocks[3 * i], 0, TILE_BITS).to(tl.int32)
         place = tl.where(reached, blocks[3 * i], place)
         rows = tl.where(reached, blocks[3 * i + 1], rows)
         heads = tl.where(reached, blocks[3 * i + 2], heads)
-    first_q = _field(heads, 0, HEAD_BITS).to(tl.int32)
-    q_heads = _field(heads, HEAD_BITS, HEAD_BITS).to(tl.int32)
-    first_kv = _field(heads, 2 * HEAD_BITS, HEAD_BITS).to(tl.int32)
-    kv_heads = _field(heads, 3 * HEAD_BITS, HEAD_BITS).to(tl.int32)
-    return program - _field(place, 0, TILE_BITS).to(tl.int32), (
-        _field(place, TILE_BITS, OFFSET_BITS) * BUFFER_UNIT,
-        _field(rows, 0, ROW_BITS).to(tl.int32),
-        _field(rows, ROW_BITS, ROW_BITS).to(tl.int32),
+    first_q = field(heads, 0, HEAD_BITS).to(tl.int32)
+    q_heads = field(heads, HEAD_BITS, HEAD_BITS).to(tl.int32)
+    first_kv = field(heads, 2 * HEAD_BITS, HEAD_BITS).to(tl.int32)
+    kv_heads = field(heads, 3 * HEAD_BITS, HEAD_BITS).to(tl.int32)
+    return program - field(place, 0, TILE_BITS).to(tl.int32), (
+        field(place, TILE_BITS, OFFSET_BITS) * BUFFER_UNIT,
+        field(rows, 0, ROW_BITS).to(tl.int32),
+        field(rows, ROW_BITS, ROW_BITS).to(tl.int32),
         (first_q, first_kv, first_kv),
         (q_heads, kv_heads, kv_heads),
     )
@@ -157,26 +169,9 @@ def _tile_vectors(tile, block, batch, TENSOR: tl.constexpr, VECTORS: tl.constexp
 
 
 @triton.jit
-def _in_tensor(
-    tensors, strides, block, batch, token, head, TENSOR: tl.constexpr, UNITS: tl.constexpr
-):
-    """Where the vectors start in their tensor, as a column, and the step along each."""
+def _position(block, batch, token, head, TENSOR: tl.constexpr):
     _, first_row, _, first_head, _ = block
-    row = token // batch.to(tl.uint32)
-    sample = token - row * batch.to(tl.uint32)
-    offset = (
-        sample.to(tl.int64) * _field(strides[4 * TENSOR], 0, STRIDE_BITS)
-        + (first_row.to(tl.uint32) + row).to(tl.int64)
-        * _field(strides[4 * TENSOR + 1], 0, STRIDE_BITS)
-        + (first_head[TENSOR] + head).to(tl.int64) * _field(strides[4 * TENSOR + 2], 0, STRIDE_BITS)
-    )
-    if UNITS[TENSOR] > 0:
-        # Multiplying by a constant proves the alignment that wide accesses need.
-        offset *= UNITS[TENSOR]
-        step = 1
-    else:
-        step = _field(strides[4 * TENSOR + 3], 0, STRIDE_BITS)
-    return tensors[TENSOR] + offset[:, None], step
+    return position(token, head, batch, first_row, first_head[TENSOR])
 
 
 @triton.jit
@@ -216,16 +211,43 @@ def _in_scales(
 
 
 @triton.jit
-def _scale(source, step, live, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """Each vector's largest magnitude, at least MIN_SCALE; NaN if it holds an Inf or a NaN."""
-    # Magnitudes order as their bits do, and unlike a float maximum that keeps NaNs.
+def _copy(
+    source, step, target, live, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PEAK: tl.constexpr
+):
+    """Move vectors into the buffer as they are, and give their scales if it has a PEAK."""
     largest = tl.zeros(live.shape, tl.int32)
+    if PEAK is not None:
+        for start in range(0, WIDTH, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            mask = live[:, None] & (column < WIDTH)
+            largest = tl.maximum(largest, _largest(tl.load(source + column * step, mask), mask))
+    scale = _scale(largest)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         mask = live[:, None] & (column < WIDTH)
-        values = _convert(tl.load(source + column * step, mask), tl.float32)
-        bits = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        largest = tl.maximum(largest, tl.max(tl.where(mask, bits, 0), 1))
+        _store(target + column, tl.load(source + column * step, mask), mask, scale, PEAK)
+    return scale
+
+
+@triton.jit
+def _store(target, values, mask, scale, PEAK: tl.constexpr):
+    if PEAK is not None:
+        inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        values = convert(values, tl.float32) * inverse[:, None] * PEAK
+    tl.store(target, convert(values, target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _largest(values, mask):
+    """The bits of each vector's largest magnitude."""
+    # Magnitudes order as their bits do, and unlike a float maximum that keeps NaNs.
+    bits = convert(values, tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.max(tl.where(mask, bits, 0), 1)
+
+
+@triton.jit
+def _scale(largest):
+    """Each vector's largest magnitude, at least MIN_SCALE; NaN if it holds an Inf or a NaN."""
     scale = tl.maximum(largest.to(tl.float32, bitcast=True), MIN_SCALE)
     return tl.where(largest < 0x7F800000, scale, float("nan"))
 
@@ -235,48 +257,4 @@ def _sum(a, b):
     wide: tl.constexpr = (
         tl.float64 if a.dtype == tl.float64 or b.dtype == tl.float64 else tl.float32
     )
-    return _convert(a, wide) + _convert(b, wide)
-
-
-@triton.jit
-def _convert(x, DTYPE: tl.constexpr):
-    """`x.to(DTYPE)` as torch rounds it. uint8 stands for e4m3 on devices with no cast for it."""
-    if x.dtype != DTYPE:
-        x = _from_float32(_to_float32(x), DTYPE)
-    return x
-
-
-@triton.jit
-def _to_float32(x):
-    if x.dtype == tl.uint8:
-        # An e4m3's bits, moved to their places in an fp16, are its value over 256, subnormals
-        # included. Its NaN needs no case, since that vector's scale is NaN too.
-        bits = x.to(tl.uint16)
-        bits = ((bits + (bits & 0x80)) << 7).to(tl.uint16)
-        wide = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    elif INTERPRETED and x.dtype == tl.bfloat16:
-        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        wide = x.to(tl.float32)
-    return wide
-
-
-@triton.jit
-def _from_float32(x, DTYPE: tl.constexpr):
-    if tl.uint8 == DTYPE:
-        # In a sum with 2^(e + 20), the adder rounds a magnitude of exponent e to e4m3's three
-        # fraction bits, and leaves it in the low bits. Subnormals share the exponent -6.
-        bits = x.to(tl.uint32, bitcast=True)
-        exponent = tl.maximum(bits & 0x7F800000, (127 - 6) << 23)
-        rounder = (exponent + (20 << 23)).to(tl.float32, bitcast=True)
-        steps = (tl.abs(x) + rounder).to(tl.uint32, bitcast=True) & 0xFF
-        code = tl.minimum((exponent >> 20) - ((127 - 6) << 3) + steps, 0x7F)
-        narrow = (code | ((bits >> 24) & 0x80)).to(tl.uint8)
-    elif INTERPRETED and tl.bfloat16 == DTYPE:
-        # The interpreter's own cast does not round to the nearest even.
-        bits = x.to(tl.uint32, bitcast=True)
-        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        narrow = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        narrow = x.to(DTYPE)
-    return narrow
+    return convert(a, wide) + convert(b, wide)
