@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+DIFFSYNTH_VENV ?= .venv-diffsynth
+DIFFSYNTH ?= diffsynth==2.1.12 torch==2.14.1 torchvision==0.29.1
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install lint bench gpu-check
+.PHONY: demo setup test test-install test-diffsynth lint bench gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -23,6 +25,17 @@ test: $(READY)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest -m install
+
+# diffsynth imports torchvision, which fixes the version of torch, so it has a venv of its own.
+$(DIFFSYNTH_VENV)/.installed: Makefile pyproject.toml setup.py
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(DIFFSYNTH) pytest -e .
+	touch $@
+
+# The import comes first because pytest would only skip.
+test-diffsynth: $(DIFFSYNTH_VENV)/.installed
+	$(<D)/bin/python -c "import diffsynth"
+	$(<D)/bin/python -m pytest tests/test_dropin_diffsynth.py tests/test_dropin_wan_model.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
