@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave import collectives
 from seqweave.collectives import eager, moves
-from seqweave.collectives.buffers import Shape, Sizes, counts
+from seqweave.collectives.buffers import Shape, Sizes, cut
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.request import Request
 from seqweave.compiling import is_watched
@@ -61,12 +61,13 @@ class AllToAll(moves.AllToAll):
 
     def _to_tokens(self, x: Tensor, group: ProcessGroup) -> Handle:
         layout, output = _layout(x.shape, self.leaving, x.dtype), self.empty_output(x)
-        sent, arriving = pack(layout, _tensors(x)), counts(output.shape, _TOKENS, self.arriving)
+        sent = pack(layout, _tensors(x))
+        arriving = cut(output.shape, _TOKENS, self.arriving).counts
         transfer = backend.transport().all_to_all(group, output, sent, arriving, layout.sizes)
         return Handle(output, transfer)
 
     def _to_heads(self, x: Tensor, group: ProcessGroup) -> Handle:
-        leaving = counts(x.shape, _TOKENS, self.leaving)
+        leaving = cut(x.shape, _TOKENS, self.leaving).counts
         rows, batch, *rest = self.output_shape(x.shape)
         output = x.new_empty(batch, rows, *rest).transpose(0, 1)
         if not x.is_contiguous():
