@@ -1,4 +1,4 @@
-"""Real text, split unevenly over two ranks in a pretrained language model.
+"""A pretrained language model on real text, split over two ranks by one call.
 
     python examples/smollm2.py [hub name or folder]
 
@@ -8,13 +8,11 @@ SmolLM2 has 9 query heads and 3 key heads, and neither divides by 2. Needs trans
 import argparse
 import os
 import sys
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import seqweave as sw
 from seqweave import launch
@@ -33,49 +31,45 @@ TEXT = (
 )
 
 
-def split_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    group: dist.ProcessGroup,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """transformers gives [B, H, s, D] and takes [B, s, H, D]. One unpadded text needs no mask."""
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    window = (sliding_window - 1, 0) if sliding_window else None
-    return sw.attention(q, k, v, group, is_causal=True, scale=scaling, window=window), None
+def step(model: nn.Module, ids: Tensor, group: dist.ProcessGroup | None) -> dict[str, Tensor]:
+    """The same code for one process and for many: every rank passes the whole text."""
+    model.zero_grad()
+    loss = model(ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    sw.average_grads(model, group)  # DDP or FSDP would do this
+    with torch.no_grad():
+        logits = model(ids, logits_to_keep=1, use_cache=False).logits
+    gradients = [weight.grad.flatten() for weight in model.parameters() if weight.requires_grad]
+    return {"loss": loss.detach(), "gradients": torch.cat(gradients), "logits": logits}
 
 
-@torch.no_grad()
-def on_rank(group: dist.ProcessGroup, device: torch.device, name: str) -> tuple[float, str]:
+def on_rank(group: dist.ProcessGroup, device: torch.device, name: str) -> tuple[list[float], str]:
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(device)
+    for weight_name, weight in model.named_parameters():
+        weight.requires_grad_("self_attn" in weight_name)  # keeps the example small
 
-    # Any split will do: here the first rank takes two shares, and each other rank one.
-    first, second, *rest = torch.arange(ids.shape[1], device=device).tensor_split(group.size() + 1)
-    own = [torch.cat([first, second]), *rest][group.rank()]
-    expected = model(ids, use_cache=False).logits[:, own]
+    expected = step(model, ids, None)
+    sw.parallelize(model, group)
+    actual = step(model, ids, group)
 
-    AttentionInterface.register("seqweave", partial(split_attention, group=group))
-    model.set_attn_implementation("seqweave")
-    logits = model(ids[:, own], position_ids=own[None], use_cache=False).logits
-
-    error = float((logits - expected).abs().max() / expected.abs().max())
-    return error, (
-        f"rank {group.rank()}: tokens {own[0]} to {own[-1]}, {transport_name()} backend, "
-        f"relative error of logits {error:.1e}, "
-        f"next token {tokenizer.decode(logits[0, -1].argmax())!r}"
-    )
+    errors = {
+        key: float((actual[key] - value).abs().max() / value.abs().max())
+        for key, value in expected.items()
+    }
+    lines = [
+        f"rank {group.rank()}: {ids.shape[1]} tokens in all, {transport_name()} backend, "
+        f"loss {actual['loss']:.4f}, next token {tokenizer.decode(actual['logits'].argmax())!r}",
+        *(f"  relative error of {key} {error:.1e}" for key, error in errors.items()),
+    ]
+    return list(errors.values()), "\n".join(lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare split logits with one process's.")
+    parser = argparse.ArgumentParser(
+        description="Compare a split training step with one process's."
+    )
     parser.add_argument(
         "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder"
     )
@@ -84,8 +78,8 @@ def main() -> None:
     errors, summaries = zip(*launch.run(on_rank, 2, name), strict=True)
     if launch.is_leader():
         print(*summaries, sep="\n")
-    if not all(error <= TOLERANCE for error in errors):
-        sys.exit(f"mismatch: the logits differ from one process's by more than {TOLERANCE}")
+    if not all(error <= TOLERANCE for of_rank in errors for error in of_rank):
+        sys.exit(f"mismatch: the results differ from one process's by more than {TOLERANCE}")
 
 
 if __name__ == "__main__":

@@ -33,5 +33,5 @@ def test_pretrained_smollm2_matches_one_process(monkeypatch):
     monkeypatch.delenv("SEQWEAVE_BACKEND", raising=False)
     output = run_example("smollm2.py")
     assert output.count("native backend") == 2
-    assert len(errors(output)) == 2
+    assert len(errors(output)) == 6
     assert max(errors(output)) < 1e-4

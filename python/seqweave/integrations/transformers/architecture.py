@@ -29,8 +29,9 @@ def find_decoder(model: Any) -> nn.Module:
     if model.config.is_encoder_decoder:
         refuse(model, "it is an encoder-decoder model, not a causal language model")
     decoder = model.get_decoder()
-    if not isinstance(decoder, PreTrainedModel):  # Some models call their output head "decoder".
-        decoder = model.base_model
+    # get_decoder goes by attribute names, so it may give the output head, or the model itself.
+    if not isinstance(decoder, PreTrainedModel) or has_language_head(decoder):
+        decoder = next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
     arguments = inspect.signature(type(decoder).forward).parameters
     if "input_ids" not in arguments or has_language_head(decoder):
         refuse(model, "it has no text decoder that takes input_ids")

@@ -36,7 +36,8 @@ _TOKEN_DIMS = {
 }
 # These describe the whole batch's documents, so the layers must not take them for a shard's.
 _PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-_FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
+_FOR_THE_HEAD = {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
+_CHECKED_ELSEWHERE = {"attention_mask", *_PACKING, *_FOR_THE_HEAD}
 
 
 class Request(NamedTuple):
@@ -76,66 +77,61 @@ class Decoder(Forward):
         request = self.request or Request()
         if self.request is None:
             self.split.agree_on_inputs(type(self.module).__name__, inputs)
-        whole, batch, length = self._completed(inputs)
+        batch, length = self._check(inputs)
         if request.keep_split not in (None, length):
             refuse(self.module, f"it was given {length} tokens for the {request.keep_split} passed")
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
         if request.alone or length < self.split.size:
-            output = self._run_with(whole, partial(attention, group=None))
+            output = self._run_with(inputs, partial(attention, group=None))
             return as_asked(output, inputs, self.module)
 
         sizes = self.split.sizes(length)
-        output = self._run_with(whole, partial(self.split.attention, sizes=sizes), self.own(length))
+        output = self._run_with(
+            inputs, partial(self.split.attention, sizes=sizes), self.own(length)
+        )
         for name, value in list(output.items()):
             if name != "last_hidden_state" or request.keep_split is None:
                 output[name] = self._gathered(name, value, batch, sizes)
         return as_asked(output, inputs, self.module)
 
     @torch._disable_dynamo
-    def _completed(self, inputs: Inputs) -> tuple[Inputs, int, int]:
-        """The checked inputs with their position_ids, the batch size and the length."""
+    def _check(self, inputs: Inputs) -> tuple[int, int]:
+        """Refuse inputs that cannot be split. Give the batch size and the length."""
         refuse_cache(inputs)
-        tokens = tokens_or_embeddings(inputs)
-        batch, length = tokens.shape[:2]
+        batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
         if inputs.get("output_attentions") or self.module.config.output_attentions:
             raise ValueError("output_attentions: a parallelized model never forms those weights")
         for name, value in inputs.items():
-            if not isinstance(value, Tensor) or name in (
-                *_PACKING,
-                *_FOR_THE_LOSS,
-                "attention_mask",
-            ):
+            if not isinstance(value, Tensor) or name in _CHECKED_ELSEWHERE:
                 continue
             if name not in _TOKEN_DIMS:
                 refuse(self.module, f"it is not known how its input {name} divides among tokens")
             if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
                 raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
-        if inputs.get("position_ids") is None:
-            if not self._counts_from_zero:
-                raise ValueError(
-                    f"{type(self.module).__name__} works out positions in a way of its own, "
-                    "which needs the whole sequence: pass position_ids"
-                )
-            inputs = inputs | {"position_ids": torch.arange(length, device=tokens.device)[None]}
-        return inputs, batch, length
+        if inputs.get("position_ids") is None and not self._counts_from_zero:
+            raise ValueError(
+                f"{type(self.module).__name__} works out positions in a way of its own, "
+                "which needs the whole sequence: pass position_ids"
+            )
+        return batch, length
 
     def _run_with(self, inputs: Inputs, attend: Attend, own: range | None = None) -> ModelOutput:
-        tokens, local = self._local(inputs, attend, own)
-        positions = inputs.get("position_ids")
-        with holding(self, "tokens", tokens), holding(self, "positions", positions):
-            output: ModelOutput = self.__wrapped__(**local)
-        return output
-
-    @torch._disable_dynamo
-    def _local(self, inputs: Inputs, attend: Attend, own: range | None) -> tuple[Tokens, Inputs]:
-        batch, length = tokens_or_embeddings(inputs).shape[:2]
+        """Run the module on the tokens `own`, or on all of them."""
+        given = tokens_or_embeddings(inputs)
+        batch, length = given.shape[:2]
         tokens = Tokens(inputs, batch, length, attend, self._takes_masks)
         local = {name: x for name, x in inputs.items() if name not in _PACKING}
-        for name, dim in _TOKEN_DIMS.items():
-            if own is not None and local.get(name) is not None:
-                local[name] = local[name].narrow(dim, own.start, len(own)).contiguous()
-        return tokens, local | {"use_cache": False, "return_dict": True}
+        positions = None
+        if own is not None:
+            if local.get("position_ids") is None:
+                local["position_ids"] = torch.arange(length, device=given.device)[None]
+            positions = local["position_ids"]
+            for name, dim in _TOKEN_DIMS.items():
+                if local.get(name) is not None:
+                    local[name] = local[name].narrow(dim, own.start, len(own)).contiguous()
+        with holding(self, "tokens", tokens), holding(self, "positions", positions):
+            return self.__wrapped__(**local | {"use_cache": False, "return_dict": True})
 
     def _gathered(self, name: str, value: Any, batch: int, sizes: list[int]) -> Any:
         if isinstance(value, tuple | list):

@@ -54,8 +54,11 @@ def rehearse_decoder(
         real = (positions > 1).long().expand(batch, -1)
         given = {"input_ids": ids, "attention_mask": real, "position_ids": positions}
         forwards = trace(**given)
-        # Falling positions beside a mask would be refused as packed documents.
-        backwards = trace(input_ids=ids.flip(1), position_ids=positions.flip(1))
+        backwards = trace(
+            input_ids=ids.flip(1),
+            position_ids=positions.flip(1),
+            cu_seq_lens_q=torch.arange(batch + 1) * _LENGTH,  # or each token would be a document
+        )
         if not _are_close(forwards, [x.flip(1) for x in backwards]):
             refuse(decoder, "a token's output depends on its neighbours or index, not position_ids")
         return _are_close(forwards, trace(**given | {"position_ids": None}))

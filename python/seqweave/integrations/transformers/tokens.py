@@ -14,6 +14,7 @@ Attend = Callable[..., Tensor]  # as sw.attention, with the group and the ranks'
 class Tokens:
     """What the attention layers of one forward must know of the whole batch. Never changed."""
 
+    @torch._disable_dynamo  # It branches on the batch's values.
     def __init__(
         self, inputs: Inputs, batch: int, length: int, attend: Attend, takes_masks: bool
     ) -> None:

@@ -1,0 +1,258 @@
+"""Time a Llama's training step under sw.parallelize, beside DeepSpeed's Ulysses.
+
+Both run the same weights, batch and local SDPA, and must agree in loss and gradients. A step is the
+forward, the loss and the backward. Averaging gradients and the optimizer are left out: they are the
+same for both, and do not grow with the length. Without GPUs, the link is the rate-limited loopback
+of a private network, slowed until the peer spends --wire-share of its step on it. On GPUs it is
+used as it is:
+
+    torchrun --nproc-per-node 8 -m benchmarks.language_model --tokens 131072 --heads 32
+
+`python -m benchmarks.peers` installs DeepSpeed.
+"""
+
+import argparse
+import copy
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+
+import seqweave as sw
+from benchmarks import link, memory, peers, report, timing
+from benchmarks.attention import _enter_private_network, positive, share
+from benchmarks.serial import sdpa
+from benchmarks.suites import Target
+from seqweave import launch
+
+OURS, PEER = "seqweave", "deepspeed"
+SPEEDUP, MEMORY_OVERHEAD = 1.3, 1.15
+Step = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    wire_share: float | None
+
+
+@dataclass(frozen=True)
+class Result:
+    one_process_bytes: int
+    rank_bytes: dict[str, float]  # the largest rank's
+    attention_share: float  # of our step on the link as it is
+    peer_error: float | None  # in loss and gradients, relative to ours
+    free: dict[str, timing.Timing]  # on the link as it is
+    shaped: dict[str, timing.Timing] | None
+    rate: float | None
+
+    @property
+    def peer_wire_share(self) -> float | None:
+        return self.shaped and 1 - self.free[PEER].median / self.shaped[PEER].median
+
+
+def build(case: Case, device: torch.device) -> LlamaForCausalLM:
+    width = case.heads * case.head_dim
+    config = LlamaConfig(
+        vocab_size=case.vocabulary,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=case.layers,
+        num_attention_heads=case.heads,
+        num_key_value_heads=case.kv_heads,
+        max_position_embeddings=case.tokens,
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return LlamaForCausalLM(config).to(device, dtype)
+
+
+def whole_batch_step(model: nn.Module, ids: Tensor) -> Tensor:
+    model.zero_grad(set_to_none=False)  # Gradients stay allocated, so that peaks are activations.
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    return loss.detach()
+
+
+def ulysses_step(model: LlamaForCausalLM, ids: Tensor, group: dist.ProcessGroup) -> Step:
+    """DeepSpeed's layer in the same model, fed as its users feed it: shift labels, then shard."""
+    peers.versions()  # makes it importable
+    layer = peers.PEERS[PEER].build(group, True)
+
+    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object):
+        return layer(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)), None
+
+    AttentionInterface.register(PEER, attend)
+    model.set_attn_implementation(PEER)
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    own_ids, own_positions, targets = (
+        sw.shard(x, 1, group) for x in (ids, positions, F.pad(ids[:, 1:], (0, 1), value=-100))
+    )
+    labels = {"labels": targets, "shift_labels": targets}
+    count = (ids.shape[1] - 1) / group.size()
+
+    def step() -> Tensor:
+        model.zero_grad(set_to_none=False)
+        loss = model(own_ids, position_ids=own_positions, num_items_in_batch=count, **labels).loss
+        loss.backward()
+        return sw.all_reduce(loss.detach(), group, op="mean", check=False)
+
+    return step
+
+
+def loss_and_gradients(model: nn.Module, step: Step, group: dist.ProcessGroup) -> list[Tensor]:
+    loss = step()
+    sw.average_grads(model, group)
+    return [loss.float(), torch.cat([x.grad.flatten() for x in model.parameters()]).float()]
+
+
+def attention_alone(case: Case, ranks: int, like: Tensor) -> timing.Step:
+    """One layer's local attention on one rank's heads, forward and backward."""
+    shape = 1, case.tokens, -(-case.heads // ranks), case.head_dim
+    q, k, v = (like.new_empty(shape).normal_().requires_grad_() for _ in range(3))
+    return lambda: torch.autograd.grad(sdpa(q, k, v, causal=True).sum(), (q, k, v))
+
+
+def measure(
+    group: dist.ProcessGroup, device: torch.device, case: Case, repeats: int, with_peer: bool
+) -> Result:
+    ours = build(case, device)
+    ids = torch.randint(case.vocabulary, (1, case.tokens)).to(device)
+    steps: dict[str, Step] = {OURS: partial(whole_batch_step, ours, ids)}
+    if with_peer:
+        peer = copy.deepcopy(ours)
+        steps[PEER] = ulysses_step(peer, ids, group)
+    whole_batch_step(ours, ids[:, :16])
+    one_process_bytes = memory.peak_bytes(steps[OURS], device)
+
+    sw.parallelize(ours, group)
+    expected, error = loss_and_gradients(ours, steps[OURS], group), None
+    if with_peer:
+        pairs = zip(loss_and_gradients(peer, steps[PEER], group), expected, strict=True)
+        error = max(float((a - b).norm() / b.norm()) for a, b in pairs)
+        if not error <= (1e-4 if ours.dtype == torch.float32 else 5e-2):
+            raise RuntimeError(f"{PEER} differs from {OURS} by {error:.1e}")
+    alone = attention_alone(case, group.size(), ours.lm_head.weight)
+    free = timing.interleave({**steps, "attention": alone}, group, device, repeats)
+    attention_share = case.layers * free.pop("attention").median / free[OURS].median
+
+    def peaks() -> dict[str, float]:
+        return {
+            name: timing.largest(memory.peak_bytes(step, device), group, device)
+            for name, step in steps.items()
+        }
+
+    found = partial(Result, one_process_bytes)
+    if not (with_peer and case.wire_share):
+        return found(peaks(), attention_share, error, free, None, None)
+
+    # The peer overlaps nothing, so what the slower link adds to its step is its time on the wire.
+    compute = free[PEER].median
+    rate = link.calibrate(
+        int(timing.largest(free[PEER].wire_bytes or 0, group, device)),
+        compute * case.wire_share / (1 - case.wire_share),
+        lambda: timing.time_once(steps[PEER], group, device) - compute,
+        group,
+    )
+    with timing.fresh_group() as slow_group:
+        sw.parallelize(ours, slow_group)
+        steps[OURS]()
+        shaped = timing.interleave(steps, group, device, repeats)
+        rank_bytes = peaks()  # with the chunks that were timed
+    link.set_rate(None, group)
+    return found(rank_bytes, attention_share, error, free, shaped, rate)
+
+
+def targets(result: Result, ranks: int) -> list[Target]:
+    memory_share = result.rank_bytes[OURS] / result.one_process_bytes
+    found = [
+        Target(
+            "a rank's activations x ranks / one process's", memory_share * ranks, MEMORY_OVERHEAD
+        )
+    ]
+    if result.shaped:
+        ratio = result.shaped[OURS].median / result.shaped[PEER].median
+        name = f"our step / {PEER}'s ({1 / ratio:.2f}x as fast, {SPEEDUP}x asked)"
+        found.append(Target(name, ratio, round(1 / SPEEDUP, 4)))
+    return found
+
+
+def table(result: Result) -> str:
+    lines = [f"attention is {result.attention_share:.0%} of our step on the link as it is"]
+    if result.peer_error is not None:
+        lines.append(f"{PEER} agrees in loss and gradients to {result.peer_error:.1e}")
+    links = {"link as is": result.free}
+    if result.shaped and result.rate:
+        title = f"loopback limited to {result.rate / 1e6:,.0f} Mbit/s"
+        links[f"{title}, {PEER} on the wire for {result.peer_wire_share:.0%}"] = result.shaped
+    for title, timings in links.items():
+        lines.append(title)
+        lines += [
+            f"  {name:12}{step.median * 1e3:10.1f} ms, spread {step.spread:.0%}"
+            for name, step in timings.items()
+        ]
+    lines.append("peak activations of a rank")
+    peaks = {"one process": result.one_process_bytes, **result.rank_bytes}
+    return "\n".join(lines + [f"  {name:12}{n / 2**20:10.1f} MiB" for name, n in peaks.items()])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.language_model",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    sizes = {"ranks": 2, "tokens": 12288, "layers": 2, "heads": 8, "head-dim": 32}
+    for name, default in (sizes | {"vocabulary": 1024, "repeats": 3}).items():
+        add(f"--{name}", type=positive, default=default, metavar="N", help="(%(default)s)")
+    add("--kv-heads", type=positive, metavar="N", help="(as many as heads)")
+    add("--wire-share", type=share, default=0.4, help="of the peer's step; 0 is unshaped (0.4)")
+    add("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
+    return parser
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
+    ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
+    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    kv_heads, wire_share = args.kv_heads or args.heads, None if on_gpus else args.wire_share
+    if ranks < 2 or args.heads % kv_heads:
+        sys.exit("there must be at least 2 ranks, and --kv-heads must divide --heads")
+    case = Case(
+        args.tokens, args.layers, args.heads, kv_heads, args.head_dim, args.vocabulary, wire_share
+    )
+    absence = peers.refusal(PEER, case.tokens, kv_heads, ranks)
+    if not on_gpus:
+        _enter_private_network(needed=bool(wire_share and not absence))
+
+    result = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
+    if launch.is_leader():
+        found = targets(result, ranks)
+        print(f"\n{ranks} ranks, {case}", table(result), *map(report.verdict, found), sep="\n")
+        if absence:
+            print(f"{PEER} cannot run: {absence}")
+        path = args.output / "language-model.json"
+        content = {"case": case, "result": result}
+        content["targets"] = [asdict(target) | {"met": target.met} for target in found]
+        report.write_json(path, report.environment(ranks, on_gpus) | content)
+        print(f"wrote {path}")
+
+
+if __name__ == "__main__":
+    main()

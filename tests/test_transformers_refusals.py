@@ -1,0 +1,122 @@
+"""What would be wrong when split is refused with the reason, on every rank."""
+
+import pytest
+import torch
+from torch import nn
+
+transformers = pytest.importorskip("transformers")
+
+import seqweave as sw  # noqa: E402
+from language_models import (  # noqa: E402
+    assert_same_step,
+    labelled,
+    packed,
+    padded,
+    pair,
+    tiny,
+    token_ids,
+)
+
+ARCHITECTURES = [
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+    ("mamba", {"state_size": 2}, "(?i)recurrent"),
+    ("llama4_text", {"intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked attention"),
+    ("bloom", {}, "attention code of its own"),
+    ("gemma2", {"attn_logit_softcapping": 50.0}, "soft-caps"),
+    ("gemma", {"use_bidirectional_attention": True}, "not causal"),
+    ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+    ("doge", {}, "only transformers' attention and mask interfaces"),
+]
+
+
+def _architectures(group):
+    for family, changes, reason in ARCHITECTURES:
+        model = tiny(family, **changes)
+        with pytest.raises(ValueError, match=reason):
+            sw.parallelize(model, group)
+        assert model(token_ids(1, 4 + group.rank())).logits.isfinite().all()  # left as it was
+
+
+def test_unfit_architectures(ranks):
+    ranks(2).run(_architectures)
+
+
+class _Before(nn.Module):
+    def __init__(self, module, change):
+        super().__init__()
+        self.module, self.change = module, change
+
+    def forward(self, x):
+        return self.module(self.change(x))
+
+
+def _hidden_mixing(group):
+    def indexed(x):
+        return x + torch.arange(x.shape[1])[:, None]
+
+    for dtype in torch.float32, torch.bfloat16:
+        for name, change, reason in (
+            # A recurrent branch whose gate starts at zero.
+            ("model.layers.1.mlp", lambda x: x + 0 * x.cumsum(1), "mixes tokens"),
+            ("lm_head", lambda x: x + x.roll(1, 1), "mixes tokens"),
+            ("model.layers.0.mlp", indexed, "neighbours or index"),
+        ):
+            model = tiny().to(dtype)
+            sw.unparallelize(sw.parallelize(model, group))
+            model.set_submodule(name, _Before(model.get_submodule(name), change))
+            with pytest.raises(ValueError, match=reason):
+                sw.parallelize(model, group)
+
+
+def test_mixing_that_no_config_shows(ranks):
+    ranks(2).run(_hidden_mixing)
+
+
+def _own_conventions(group):
+    model, reference = pair(group, "opt", ffn_dim=8, word_embed_proj_dim=24, dropout=0.0)
+    with pytest.raises(ValueError, match="pass position_ids"):
+        model(**padded())
+    inputs = padded()
+    inputs["position_ids"] = inputs["attention_mask"].cumsum(1) * inputs["attention_mask"] - 1
+    assert_same_step(model, reference, group, inputs, padded())
+
+    model, reference = pair(group)
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    with pytest.raises(ValueError, match="would not add up"):
+        model(**labelled(1, 6))
+    assert_same_step(model, reference, group, {"input_ids": token_ids(1, 6)}, output="logits")
+
+
+def test_own_positions_and_own_loss(ranks):
+    ranks(2).run(_own_conventions)
+
+
+def _bad_calls(group):
+    model, reference = pair(group)
+    good = labelled(1, 6)
+    for change, reason in (
+        (labelled(1, 6, seed=group.rank()), "ranks disagree on input_ids"),
+        (labelled(1, 6 + group.rank()), "ranks disagree on input_ids"),
+        ({"labels": None if group.rank() else good["labels"]}, "ranks disagree on labels"),
+        ({"labels": token_ids(1, 5)}, "labels must be"),
+        ({"input_ids": None}, "pass input_ids"),
+        ({"position_ids": torch.arange(5)[None]}, "there are 6 tokens"),
+        ({"use_cache": True}, "no key/value cache"),
+        ({"past_key_values": transformers.DynamicCache()}, "no key/value cache"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"attention_mask": torch.ones(1, 1, 6, 6)}, "attention_mask must be"),
+        (packed([2, 4]) | {"attention_mask": torch.ones(1, 6)}, "Leave the mask out"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, "cu_seq_lens_q must"),
+        ({"is_causal": False}, "not causal"),
+        ({"temperature": 2.0}, "unknown meaning: temperature"),
+        ({"position_bias": torch.ones(1, 3, 6, 6)}, "its input position_bias"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            model(**good | change)
+    with pytest.raises(ValueError, match="no key/value cache"):
+        model.generate(good["input_ids"], max_new_tokens=2, use_cache=True)
+    assert_same_step(model, reference, group, good)  # The group is still usable.
+
+
+def test_bad_calls(ranks):
+    ranks(2).run(_bad_calls)
