@@ -1,54 +1,69 @@
-"""Bandwidth of pack and unpack, beside a plain copy, eager permutes and torch.compile of those.
+"""The kernels' bandwidth, what chunks cost on one card, and host time for a call of attention.
 
 python -m benchmarks.kernels
 """
 
 import argparse
+import json
+import platform
+import shlex
 import statistics
+import sys
 import timeit
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+import torch._functorch.config
 
-from benchmarks.report import RESULTS, environment, write_json
-from seqweave_ops.backend import use_triton
-from seqweave_ops.layout import Block, Layout
-from seqweave_ops.packing import pack, unpack
-
-WIDTH = 128
-DTYPE = torch.bfloat16
-CONTENDERS = ("seqweave", "copy", "eager", "compiled")
-Step = Callable[[], object]
-
-
-class Model(NamedTuple):
-    name: str
-    tokens: int
-    heads: int
-    kv_heads: int
-
-
-WAN_SMALL = Model("Wan 1.3B", 32_760, 12, 12)
-SHORT = Model("short", 1_024, 24, 24)
-MODELS = (
-    Model("Wan 720p", 75_600, 40, 40),
-    WAN_SMALL,
-    Model("Mochi", 44_520, 24, 24),
-    Model("Llama 8B", 32_768, 32, 8),
+import seqweave as sw
+from benchmarks.kernel_contenders import (
+    DTYPE,
+    LLAMA,
+    MOCHI,
     SHORT,
+    WAN,
+    WAN_SMALL,
+    WIDTH,
+    Model,
+    Step,
+    operations,
 )
-GPU_SHAPES = [(model, ranks) for model in MODELS for ranks in (2, 4, 8)]
-CPU_SHAPES = [(WAN_SMALL, 8), (SHORT, 2)]
+from benchmarks.serial import sdpa
+from seqweave_ops.backend import use_triton
+
+CONTENDERS = ("seqweave", "copy", "eager", "compiled")
+LONG_SHAPES = [(model, ranks) for model in (WAN, WAN_SMALL, MOCHI, LLAMA) for ranks in (2, 4, 8)]
+SHAPES = {"cuda": [*LONG_SHAPES, (SHORT, 2)], "cpu": [(WAN_SMALL, 8), (SHORT, 2)]}
+COMPILED_RANKS = 8  # compiling for every shape takes several minutes more
+CHUNKED_SHAPES = {
+    "cuda": [(WAN, 8), (WAN_SMALL, 2), (MOCHI, 4), (LLAMA, 4), (SHORT, 2)],
+    "cpu": [(SHORT, 4)],
+}
+DEPTHS = 1, 2, 3, 5
 
 
-@dataclass
-class Row:
+class Target(NamedTuple):
+    operation: str
+    contender: str
+    at_least: float  # seqweave's speed over the contender's, at every long shape
+
+
+TARGETS = {
+    "cuda": [
+        Target("pack qkv", "copy", 0.93),
+        Target("unpack out", "copy", 0.93),
+        Target("fused pack", "copy", 0.85),
+        Target("fused path", "eager", 4),
+        Target("fused path", "compiled", 1),
+    ],
+    "cpu": [Target("fused path q", "eager", 5)],
+}
+
+
+class Row(NamedTuple):
     model: str
     ranks: int
     operation: str
@@ -56,50 +71,8 @@ class Row:
     gb_per_s: dict[str, float]
     host_us: dict[str, float]  # to queue one call; only on a GPU
 
-
-def eager_pack(tensors: tuple[Tensor, ...], ranks: int) -> list[Tensor]:
-    """[B, s, H, D] to [P, s, B, H/P, D] each, with heads padded to a multiple of the ranks."""
-    padded = [F.pad(x, (0, 0, 0, -x.size(2) % ranks)) if x.size(2) % ranks else x for x in tensors]
-    return [x.unflatten(2, (ranks, -1)).permute(2, 1, 0, 3, 4).contiguous() for x in padded]
-
-
-def eager_unpack(received: Tensor, heads: int) -> Tensor:
-    return received.permute(2, 1, 0, 3, 4).contiguous().flatten(2, 3)[:, :, :heads]
-
-
-def operations(
-    model: Model, ranks: int, device: torch.device
-) -> Iterator[tuple[str, int, dict[str, Step]]]:
-    """One rank's side of a serial exchange: each operation, its bytes and its contenders."""
-    rows = model.tokens // ranks
-    counts = model.heads, model.kv_heads, model.kv_heads
-    q, k, v = (torch.randn(1, rows, n, WIDTH, dtype=DTYPE, device=device) for n in counts)
-    output = torch.empty_like(q)
-    blocks = [
-        Block(range(rows), *(range(r * n // ranks, (r + 1) * n // ranks) for n in counts[:2]))
-        for r in range(ranks)
-    ]
-    for suffix, wire, scaled in ("", DTYPE, False), (", fp8", torch.float8_e4m3fn, True):
-        inward = Layout(blocks, 1, (WIDTH, WIDTH, WIDTH), wire, scaled)
-        outward = Layout(blocks, 1, (WIDTH, 0, 0), wire, scaled)
-        received = pack(outward, (q, None, None))
-        packing: dict[str, Step] = {"seqweave": partial(pack, inward, (q, k, v))}
-        unpacking: dict[str, Step] = {
-            "seqweave": partial(unpack, outward, received, (output, None, None))
-        }
-        unpacking["seqweave"]()
-        torch.testing.assert_close(output, q, rtol=0.07 * scaled, atol=1e-4 * scaled)
-        if not scaled:
-            torch.compiler.reset()  # or the shapes would use up its allowance of recompilations
-            for steps, eager, args in (
-                (packing, eager_pack, ((q, k, v), ranks)),
-                (unpacking, eager_unpack, (eager_pack((q,), ranks)[0], model.heads)),
-            ):
-                steps["eager"] = partial(eager, *args)
-                steps["compiled"] = partial(torch.compile(eager, dynamic=False), *args)
-        sent_bytes = inward.numel * wire.itemsize
-        yield f"pack qkv{suffix}", q.nbytes + k.nbytes + v.nbytes + sent_bytes, packing
-        yield f"unpack out{suffix}", received.nbytes + output.nbytes, unpacking
+    def over(self, contender: str) -> float:
+        return self.gb_per_s["seqweave"] / self.gb_per_s[contender]
 
 
 def seconds(step: Step, device: torch.device) -> float:
@@ -111,18 +84,57 @@ def seconds(step: Step, device: torch.device) -> float:
     return statistics.median(timeit.repeat(step, number=1, repeat=7))
 
 
-def host_seconds(step: Step) -> float:
+def host_seconds(step: Step, device: torch.device) -> float:
     """Too few calls are queued for the host ever to wait for the GPU."""
-    return statistics.median(timeit.repeat(step, torch.cuda.synchronize, number=10, repeat=5)) / 10
+    drain = torch.cuda.synchronize if device.type == "cuda" else "pass"
+    step()
+    return statistics.median(timeit.repeat(step, drain, number=5, repeat=5)) / 5
 
 
-def measure(model: Model, ranks: int, device: torch.device) -> Iterator[Row]:
-    for operation, moved, steps in operations(model, ranks, device):
+def measure(model: Model, ranks: int, device: torch.device, compiles: bool) -> Iterator[Row]:
+    torch.compiler.reset()  # or the shapes would use up its allowance of recompilations
+    compiler = partial(torch.compile, dynamic=False, fullgraph=True) if compiles else None
+    for name, moved, steps in operations(model, ranks, device, compiler):
         source = torch.randint(256, (moved // 2,), dtype=torch.uint8, device=device)
         steps["copy"] = partial(torch.empty_like(source).copy_, source)
-        rates = {name: moved / seconds(step, device) / 1e9 for name, step in steps.items()}
-        host = {n: host_seconds(s) * 1e6 for n, s in steps.items()} if source.is_cuda else {}
-        yield Row(model.name, ranks, operation, moved, rates, host)
+        rates = {n: moved / seconds(step, device) / 1e9 for n, step in steps.items()}
+        host = {n: host_seconds(s, device) * 1e6 for n, s in steps.items() if source.is_cuda}
+        yield Row(model.name, ranks, name, moved, rates, host)
+
+
+def chunk_ms(model: Model, ranks: int, device: torch.device) -> dict[str, float]:
+    """A rank's heads over the whole sequence, with their packs and unpacks but no link."""
+    counts = model.heads, model.kv_heads, model.kv_heads
+    qkv = [
+        torch.randn(1, model.tokens, n // ranks, WIDTH, dtype=DTYPE, device=device) for n in counts
+    ]
+    steps = {"SDPA": partial(sdpa, *qkv)}
+    steps |= {f"chunks={n}": partial(sw.attention, *qkv, None, chunks=n) for n in DEPTHS}
+    return {name: seconds(step, device) * 1e3 for name, step in steps.items()}
+
+
+def call_us(device: torch.device) -> dict[str, float]:
+    """On tensors so small that even the CPU's time is the host's."""
+    q = torch.randn(1, 16, 8, 64, dtype=DTYPE, device=device)
+    weight, table = q.new_ones(8 * 64), torch.ones(16, 32, device=device)
+    transform = sw.NormRope(weight, weight, cos=table, sin=table)
+    steps = {"SDPA": partial(sdpa, q, q, q)}
+    for chunks in 1, 4:
+        steps[f"chunks={chunks}"] = plain = partial(sw.attention, q, q, q, None, chunks=chunks)
+        steps[f"chunks={chunks} with NormRope"] = partial(plain, qk_transform=transform)
+    return {name: host_seconds(step, device) * 1e6 for name, step in steps.items()}
+
+
+def verdict(target: Target, rows: list[Row]) -> str:
+    rows = [row for row in rows if row.operation == target.operation and row.model != SHORT.name]
+    rows = [row for row in rows if target.contender in row.gb_per_s]
+    worst = min(rows, key=lambda row: row.over(target.contender))
+    value = worst.over(target.contender)
+    return (
+        f"{'met' if value >= target.at_least else 'MISSED':7}{value:6.2f}, at least "
+        f"{target.at_least:<5g}{target.operation} over {target.contender} "
+        f"(lowest of {len(rows)}: {worst.model} on {worst.ranks} ranks)"
+    )
 
 
 def cells(values: dict[str, float], digits: int) -> str:
@@ -131,36 +143,71 @@ def cells(values: dict[str, float], digits: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--output", type=Path, default=RESULTS, help="folder for table and JSON")
-    output = parser.parse_args().output
+    folder = Path(__file__).parent / "results"
+    parser.add_argument("--output", type=Path, default=folder, help="folder for table and JSON")
+    parser.add_argument(
+        "--compile-all",
+        action="store_true",
+        help=f"time torch.compile at every shape, not only at {COMPILED_RANKS} ranks",
+    )
+    arguments = parser.parse_args()
+    torch._functorch.config.donated_buffer = False  # each backward graph runs many times
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     kernels = "Triton kernels" if use_triton(device) else "torch twins"
-    where = (
-        torch.cuda.get_device_name() if on_gpu else "the CPU, at fewer shapes, for want of a GPU"
-    )
+    threads = f"{torch.get_num_threads()} {platform.machine()} CPU threads"
+    hardware = torch.cuda.get_device_name() if on_gpu else threads
+    lines: list[str] = []
+
+    def say(*more: str) -> None:
+        lines.extend(more)
+        print(*more, sep="\n", flush=True)
+
     names = "".join(f"{name:>9}" for name in CONTENDERS)
-    lines = [
-        f"The {kernels} on {where}. Heads of {WIDTH} in {DTYPE}; bytes are read plus written.",
-        f"{'':41}{'GB/s':^36}{'':9}{'host us a call':^36}".rstrip(),
-        f"{'model':10}{'ranks':>5}  {'operation':16}{'MB':>8}{names}{'of copy':>9}{names}",
-    ]
-    print(*lines, sep="\n", flush=True)
-    rows = []
-    for model, ranks in GPU_SHAPES if on_gpu else CPU_SHAPES:
-        for row in measure(model, ranks, device):
-            share = row.gb_per_s["seqweave"] / row.gb_per_s["copy"]
-            rows.append(row)
-            lines.append(
-                f"{row.model:10}{ranks:5}  {row.operation:16}{row.bytes_moved / 1e6:8.1f}"
-                f"{cells(row.gb_per_s, 1)}{share:9.0%}{cells(row.host_us, 0)}"
-            )
-            print(lines[-1], flush=True)
-    write_json(
-        output / "kernels.json", {**environment(1, on_gpu), "kernels": kernels, "rows": rows}
+    say(
+        f"The {kernels} on {hardware}. Heads of {WIDTH} in {DTYPE}; bytes are read plus written.",
+        f"{'':42}{'GB/s':^36}{'':9}{'host us a call':^36}".rstrip(),
+        f"{'model':10}{'ranks':>5}  {'operation':17}{'MB':>8}{names}{'of copy':>9}{names}",
     )
-    (output / "kernels.txt").write_text("\n".join(lines) + "\n")
-    print(f"Wrote kernels.json and kernels.txt to {output}")
+    rows = []
+    for model, ranks in SHAPES[device.type]:
+        for row in measure(model, ranks, device, arguments.compile_all or ranks == COMPILED_RANKS):
+            rows.append(row)
+            say(
+                f"{row.model:10}{ranks:5}  {row.operation:17}{row.bytes_moved / 1e6:8.1f}"
+                f"{cells(row.gb_per_s, 1)}{row.over('copy'):9.0%}{cells(row.host_us, 0)}"
+            )
+
+    say("", "One rank's attention forward with no link, in ms and over plain SDPA")
+    chunked = {}
+    for model, ranks in CHUNKED_SHAPES[device.type]:
+        ms = chunked[f"{model.name} on {ranks} ranks"] = chunk_ms(model, ranks, device)
+        parts = (f"{name} {value:7.2f} ({value / ms['SDPA']:.2f})" for name, value in ms.items())
+        say(f"{model.name:10}{ranks:5}  {'  '.join(parts)}")
+    calls = call_us(device)
+    say("", "Host us for one forward call with no group, so with no header or collective")
+    say(*(f"{name:24}{value:8.0f}" for name, value in calls.items()))
+    verdicts = [verdict(target, rows) for target in TARGETS[device.type]]
+    say("", *verdicts)
+    if not on_gpu:
+        say(
+            *(f"no GPU {'':8}at least {n:<5g}{op} over {other}" for op, other, n in TARGETS["cuda"])
+        )
+
+    results = {
+        "command": shlex.join(["python", *sys.orig_argv[1:]]),
+        "hardware": hardware,
+        "torch": torch.__version__,
+        "kernels": kernels,
+        "rows": [row._asdict() for row in rows],
+        "chunk_ms": chunked,
+        "call_us": calls,
+        "targets": verdicts,
+    }
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "kernels.json").write_text(json.dumps(results, indent=1) + "\n")
+    (arguments.output / "kernels.txt").write_text("\n".join(lines) + "\n")
+    print(f"Wrote kernels.json and kernels.txt to {arguments.output}")
 
 
 if __name__ == "__main__":
