@@ -8,6 +8,7 @@ import copy
 
 import diffusers
 import torch
+from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -163,9 +164,8 @@ def flux_key_mask():
 
 def flux_ip_adapter():
     model, inputs = flux()
-    adapter = diffusers.models.transformers.transformer_flux.FluxIPAdapterAttnProcessor
     for block in model.transformer_blocks:
-        block.attn.set_processor(adapter(hidden_size=36, cross_attention_dim=8))
+        block.attn.set_processor(FluxIPAdapterAttnProcessor(hidden_size=36, cross_attention_dim=8))
     # As many keys as one of 2 ranks has queries.
     return model, inputs | {"joint_attention_kwargs": {"ip_hidden_states": [torch.randn(2, 18, 8)]}}
 

@@ -7,7 +7,7 @@ import seqweave as sw
 from seqweave.agreement import round_number
 from seqweave.integrations.diffusers import PLANS
 
-models = pytest.importorskip("diffusers_models", exc_type=ImportError)
+models = pytest.importorskip("diffusers_models")
 
 
 def _matches_one_process(group, make):

@@ -52,7 +52,7 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
-        needs_grad = " that needs a gradient" * (leaf.requires_grad and torch.is_grad_enabled())
+        needs_grad = " (needs a gradient)" * (leaf.requires_grad and torch.is_grad_enabled())
         return f"{leaf.dtype}{list(leaf.shape)}{needs_grad}"
     if isinstance(leaf, torch.Generator):
         return f"a generator with seed {leaf.initial_seed()} in state {_digest(leaf.get_state())}"

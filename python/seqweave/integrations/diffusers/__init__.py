@@ -1,4 +1,4 @@
-"""`parallelize` for diffusers' transformers, Wan's VAE and pipelines, and plans for other models."""
+"""`parallelize` for diffusers' transformers, VAEs and pipelines, and plans for other models."""
 
 from contextlib import ExitStack
 from functools import partial

@@ -44,6 +44,8 @@ class Exchange(TorchFunctionMode):
                 )
             if kind == "self":
                 return self._sdpa(*args, **(kwargs or {}))
+        if func is Tensor.unflatten:  # Dynamo cannot trace the method from inside a mode.
+            func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:

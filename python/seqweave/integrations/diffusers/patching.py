@@ -32,12 +32,15 @@ class Patch:
         self.split.set_attribute(module, name, method)
 
     def _retire(self) -> None:
-        self.model = None
+        self.__dict__ = self._retired()
+
+    def _retired(self) -> dict[str, Any]:
+        return {"model": None, "original": self.original}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         twin = memo[id(self)] = object.__new__(type(self))
         with_model = self.model is not None and id(self.model) in memo
-        state = vars(self) if with_model else {"model": None, "original": self.original}
+        state = vars(self) if with_model else self._retired()
         vars(twin).update(copy.deepcopy(state, memo))
         return twin
 

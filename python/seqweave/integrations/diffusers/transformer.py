@@ -47,6 +47,7 @@ class SplitTransformer:
 
     def _patch_layers(self, split: Split) -> None:
         model, plan = self.model, self.plan
+        self._attention = []  # The old ones are retired, even if a cache is now refused.
         self._caches = adapt_caches(model, split)
         for pattern, rules in plan.inputs.items():
             for module in find(model, pattern) if pattern else ():

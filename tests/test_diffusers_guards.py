@@ -1,0 +1,302 @@
+"""What `parallelize` checks, refuses and undoes; step caches; plans of the user's own."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import seqweave as sw
+from seqweave.integrations import fingerprint
+from seqweave.integrations.api import split_of
+from seqweave.integrations.diffusers import PLANS, Plan, SelfAttention, Shard
+
+models = pytest.importorskip("diffusers_models")
+diffusers = pytest.importorskip("diffusers")
+transformer_wan = pytest.importorskip("diffusers.models.transformers.transformer_wan")
+
+
+def test_importing_seqweave_imports_no_model_library():
+    code = (
+        "import sys, seqweave, seqweave.integrations.diffusers; seqweave.parallelize;"
+        "assert not {'diffusers', 'transformers', 'peft'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_fingerprint_sees_values_and_order_but_not_strides(monkeypatch, dtype):
+    monkeypatch.setattr(fingerprint, "_PIECE", 8)
+    x = torch.arange(1, 25).view(4, 6).to(dtype)
+    changed = [x.clone() for _ in range(3)]
+    changed[0][0, :2] *= -1
+    changed[1][0, :2] = x[0, :2].flip(0)
+    changed[2].view(-1)[[0, 8]] = x.view(-1)[[8, 0]]  # the same place in two pieces
+    others = [*changed, x.flip(0), x.view(6, 4), x[:0], np.ones(2), np.zeros(2), 1, 1.0, "1", None]
+    texts = fingerprint.fingerprints({"x": x, "same": x.t().contiguous().t(), "others": others})
+    assert texts.pop("same") == texts["x"]
+    assert len(set(texts.values())) == len(others) + 1
+
+
+def test_no_group_leaves_the_model_as_it_was():
+    model, inputs = models.build(models.wan)
+    expected = models.forward(model, inputs)[0]
+    assert sw.parallelize(model, None) is model and sw.unparallelize(model) is model
+    assert torch.equal(models.forward(model, inputs)[0], expected)
+
+
+def _disagreements(group):
+    model, reference, inputs = models.with_reference(group, models.flux_controlnet)
+    x, residuals = inputs["hidden_states"], inputs["controlnet_block_samples"]
+    for message, on_one_rank in {
+        "disagree on hidden_states: .* same whole inputs": {"hidden_states": x.flip(1)},
+        r"disagree on controlnet_block_samples\[0\]": {"controlnet_block_samples": residuals[::-1]},
+        "disagree on joint_attention_kwargs.scale": {"joint_attention_kwargs": {"scale": 0.5}},
+        r"\(needs a gradient\) .* on rank 1": {"hidden_states": x.clone().requires_grad_()},
+        "on rank 1: img_ids has 35 tokens, but the input has 34": {"hidden_states": x[:, 1:]},
+        "on rank 1: AttributeError": {"hidden_states": None},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model(**inputs | (on_one_rank if group.rank() == 1 else {}))
+    for message, on_all_ranks in {
+        # Cut, this would fit on the first rank alone.
+        "has 36 tokens, but the input has 35": {
+            "controlnet_block_samples": [torch.ones(2, 36, 36)]
+        },
+        "1 tokens are too few": {"hidden_states": x[:, :1]},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model(**inputs | on_all_ranks)
+    with torch.set_grad_enabled(group.rank() == 0), pytest.raises(ValueError, match="grad mode"):
+        model(**inputs)
+    model.x_embedder.requires_grad_(group.rank() == 0)
+    with pytest.raises(ValueError, match="which parameters train"):
+        model(**inputs)
+    model.requires_grad_()
+    models.assert_same_step(model, reference, inputs, group)
+
+
+def test_ranks_that_differ_all_raise_and_carry_on(ranks):
+    ranks(2).run(_disagreements)
+
+
+def _state(model):
+    return [
+        (set(vars(m)) - {"_is_torch_compile"}, len(m._forward_hooks), len(m._forward_pre_hooks))
+        for m in model.modules()
+    ]
+
+
+def _undo(group):
+    model, reference, inputs = models.with_reference(group, models.wan)
+    with pytest.raises(ValueError, match=r"call a parallelized model as model\("):
+        model.forward(**inputs)
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(model)
+    sw.parallelize(torch.compile(model), group, chunks=2)
+    earlier = split_of(model)
+    assert earlier.options["chunks"] == 2
+
+    wan = PLANS["WanTransformer3DModel"]
+    for message, plan in {
+        "names 'blocks.*.attn9'": replace(wan, attention={"blocks.*.attn9": SelfAttention()}),
+        "argument 'x'": replace(wan, inputs={"blocks.0": [Shard("x")]}),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            sw.parallelize(model, group, plan=plan)
+    assert split_of(model) is earlier
+    models.assert_same_step(model, reference, inputs, group)
+
+    twin = copy.deepcopy(model)
+    for module in twin, (other := copy.deepcopy(reference)):
+        module.blocks[0].attn1.to_v.weight.data.neg_()
+    assert sw.parallelize(model, None) is model and _state(model) == _state(reference)
+    own = inputs | {"timestep": inputs["timestep"] + group.rank()}
+    assert torch.equal(models.forward(model, own)[0], models.forward(reference, own)[0])
+    models.assert_same_step(twin, other, inputs, group)
+    assert _state(sw.unparallelize(twin)) == _state(reference)
+
+    with pytest.raises(ValueError, match=r"how to split a Linear.*plan="):
+        sw.parallelize(nn.Linear(1, 1), group)
+
+
+def test_second_call_failure_copy_and_undo(ranks):
+    ranks(2).run(_undo)
+
+
+@torch.no_grad()
+def _options(group):
+    calls = []
+
+    def kernel(q, k, v):
+        calls.append(q.shape[1:3])
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(
+            1, 2
+        )
+
+    model, reference, inputs = models.with_reference(group, models.wan, kernel=kernel, chunks=2)
+    exact = models.forward(reference, inputs)[0]
+    models.assert_near(models.forward(model, inputs)[0], exact)
+    assert calls == [(models.TOKENS, 1)] * (4 if group.rank() == 0 else 2)
+    sw.parallelize(model, group, wire_dtype=torch.bfloat16, check=False)
+    assert 1e-5 < (models.forward(model, inputs)[0] - exact).abs().max() < 5e-2
+
+
+def test_attention_options_pass_through(ranks):
+    ranks(2).run(_options)
+
+
+class _Halved(transformer_wan.WanAttnProcessor):
+    def __call__(self, attn, hidden_states, *args):
+        return super().__call__(attn, hidden_states, *args) / 2
+
+
+class _Twice(_Halved):
+    def __call__(self, *args):
+        return super().__call__(*args) + super().__call__(*args)
+
+
+class _ByHand:
+    def __call__(self, attn, x, *args):
+        return (x @ x.mT).softmax(-1) @ x
+
+
+def _processors(group):
+    model, reference, inputs = models.with_reference(group, models.wan)
+    for processor, message in (_Twice(), "more than once"), (_ByHand(), "did not call scaled"):
+        model.set_attn_processor(processor)
+        with pytest.raises(ValueError, match=message):
+            model(**inputs)
+    for module in model, reference:
+        module.set_attn_processor(_Halved())
+    with diffusers.attention_backend("flex"), pytest.raises(ValueError, match=r"'flex'.*kernel="):
+        model(**inputs)
+    models.assert_same_step(model, reference, inputs, group)
+
+    model, _, inputs = models.with_reference(group, models.flux2)
+    with pytest.raises(ValueError, match="kv_cache_mode cannot be split"):
+        model(**inputs, kv_cache_mode="extract")
+
+
+def test_processors_swapped_later_work_or_are_refused(ranks):
+    ranks(2).run(_processors)
+
+
+@torch.no_grad()
+def _offloading(group):
+    from accelerate import cpu_offload, hooks
+
+    for hooked_first in True, False:
+        reference, inputs = models.build(models.wan)
+        model = copy.deepcopy(reference)
+        if not hooked_first:
+            sw.parallelize(model, group)
+        cpu_offload(model, torch.device("cpu"))
+        if hooked_first:
+            sw.parallelize(model, group)
+        assert model.blocks[0].attn1.norm_q.weight.is_meta
+        models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+        hooks.remove_hook_from_submodules(model)
+        models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+        copied = pickle.loads(pickle.dumps(sw.unparallelize(model)))
+        assert torch.equal(models.forward(copied, inputs)[0], models.forward(reference, inputs)[0])
+
+
+def test_offloading_comes_and_goes(ranks):
+    ranks(2).run(_offloading)
+
+
+def _denoise(model, inputs):
+    """Only the last rank's tokens change: a little, then much. Gives the outputs and work done."""
+    outputs, runs = [], []
+    layer = model.transformer_blocks[1].attn.to_q
+    hook = layer.register_forward_hook(lambda *_: runs.append(len(outputs)))
+    for change in 0, 0.01, 0.02, 3, 3.01, 3.02:
+        x = inputs["hidden_states"].clone()
+        x[:, -10:] += change
+        with model.cache_context("cond", timestep=500):
+            outputs += models.forward(model, inputs | {"hidden_states": x})
+    hook.remove()
+    return outputs, runs
+
+
+@torch.no_grad()
+def _caches(group):
+    reference, inputs = models.build(models.flux)
+    model = copy.deepcopy(reference)
+    for index, config in enumerate(
+        [
+            diffusers.PyramidAttentionBroadcastConfig(spatial_attention_block_skip_range=2),
+            diffusers.FirstBlockCacheConfig(threshold=0.05),
+            diffusers.MagCacheConfig(num_inference_steps=6, mag_ratios=torch.ones(6)),
+            diffusers.TaylorSeerCacheConfig(
+                cache_interval=2, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
+            ),
+            diffusers.FasterCacheConfig(
+                is_guidance_distilled=True, attention_weight_callback=lambda _: 0.5
+            ),
+        ]
+    ):
+        for module in model, reference:
+            module.enable_cache(config)
+        if index == 0:  # Removing this cache will put back the forward from before seqweave's.
+            sw.parallelize(model, group)
+        (got, runs), (expected, expected_runs) = (
+            _denoise(model, inputs),
+            _denoise(reference, inputs),
+        )
+        assert runs == expected_runs and 1 < len(runs) < 6, (config, runs, expected_runs)
+        models.assert_near(got, expected)
+        for module in model, reference:
+            module.disable_cache()
+    models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+
+    for message, config in {
+        "FBCHeadBlockHook.threshold": diffusers.FirstBlockCacheConfig(threshold=group.rank()),
+        "one rank's tokens": diffusers.MagCacheConfig(calibrate=True),
+    }.items():
+        model.enable_cache(config)
+        with pytest.raises(ValueError, match=message):
+            model(**inputs)
+        model.disable_cache()
+
+
+def test_step_caches_decide_for_all_ranks_or_are_refused(ranks):
+    ranks(2).run(_caches)
+
+
+class _Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(4, 12)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 1, 4)).permute(2, 0, 3, 1, 4)
+        return x + F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0]
+
+
+class _Own(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.Sequential(_Attention(), _Attention()), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.layers(x))
+
+
+def _own_plan(group):
+    plan = Plan(
+        inputs={"": [Shard("x")]}, attention={"layers.*": SelfAttention()}, outputs={"head": 1}
+    )
+    model, reference, x = models.with_reference(group, lambda: (_Own(), models.tokens()), plan=plan)
+    models.assert_same_step(model, reference, x, group, lambda module, x: [module(x)])
+
+
+def test_a_plan_for_a_model_of_ones_own(ranks):
+    ranks(3).run(_own_plan)
