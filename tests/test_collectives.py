@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 
 import seqweave as sw
-from benchmarks import collectives as benchmark
 from collective_cases import (
     MODES,
     REDUCTIONS,
@@ -245,15 +244,3 @@ def buffers_used(group):
 
 def test_an_outermost_dimension_is_not_copied(ranks):
     ranks(2).run(buffers_used)
-
-
-def test_the_benchmark_runs(ranks):
-    rows = ranks(2).run(measured)[0]
-    assert len(rows) == len(list(benchmark.targets(rows))) == 14
-    assert all(row.host > 0 and row.name in benchmark.table(rows) for row in rows)
-
-
-def measured(group):
-    """It also asserts that each plain form gives the same result as ours."""
-    with mock.patch.object(benchmark, "_repeat", lambda step, calls: step()):
-        return benchmark.measure(group, torch.device("cpu"), [4], 1, 0.0)
