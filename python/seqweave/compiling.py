@@ -1,7 +1,8 @@
 """What every communicating custom op needs in order to survive `torch.compile`."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _len_torch_dispatch_stack
@@ -13,12 +14,26 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 # Replaying a CUDA graph would skip the host code that exchanges the header.
 TAGS = (torch.Tag.cudagraph_unsafe,)
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 _awaiting_lowering: list[OpOverload] = []
 
 
 def is_watched() -> bool:
     """Whether a compiler or a dispatch mode, such as selective checkpointing, must see one op."""
     return torch.compiler.is_compiling() or _len_torch_dispatch_stack() > 0
+
+
+def between_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As `torch.compiler.disable`, without importing the compiler where nothing is compiled."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 def group_name(group: ProcessGroup | None) -> str | None:

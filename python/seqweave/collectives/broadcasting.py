@@ -13,6 +13,7 @@ from seqweave.collectives import dispatch
 from seqweave.collectives.buffers import dense
 from seqweave.collectives.handle import Several
 from seqweave.collectives.request import Request, place_in, refusal, source_rank
+from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
 from seqweave_ops import backend
 
@@ -30,7 +31,7 @@ def broadcast(item: Any, group: Group, *, src: int = 0, check: bool = True) -> A
     return dispatch.run(Request("broadcast", False, src=src), x, group)
 
 
-@torch._disable_dynamo
+@between_graphs
 def _broadcast_item(item: Any, group: ProcessGroup | None, src: int) -> Any:
     rank, ranks = place_in(group)
     tensors: list[Tensor] = []

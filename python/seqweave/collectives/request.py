@@ -142,7 +142,7 @@ class Request:
             "the pieces to cut": self.scatter_sizes,
             "multiple_of": self.multiple_of,
             "op": self.op,
-            "padding": self.padding,
+            "padding": tuple(self.padding),  # a custom op hands over a list
             "mode": self.mode,
             "value": complex(self.value),
         }

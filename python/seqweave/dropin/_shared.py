@@ -1,9 +1,8 @@
 """What the drop-ins share: the default group, refusals, and the gather whose backward slices."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,21 +12,8 @@ from torch.distributed import ProcessGroup
 from seqweave import collectives
 from seqweave.agreement import agree
 from seqweave.collectives.request import Request, place_in
+from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve, resolve_parallel
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def between_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `torch.compiler.disable`, without importing the compiler where nothing is compiled."""
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
-
-    return call
 
 
 def or_world(group: Group) -> ProcessGroup | None:

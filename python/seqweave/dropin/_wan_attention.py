@@ -11,7 +11,7 @@ from seqweave.agreement import agree
 from seqweave.attention.api import attention
 from seqweave.attention.norm_rope import NormRope
 from seqweave.collectives.request import place_in
-from seqweave.dropin._shared import between_graphs
+from seqweave.compiling import between_graphs
 from seqweave.plan.shards import consecutive
 
 

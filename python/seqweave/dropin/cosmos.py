@@ -14,7 +14,8 @@ from torch.distributed import ProcessGroup
 from seqweave import collectives
 from seqweave.agreement import agree
 from seqweave.collectives.request import place_in
-from seqweave.dropin._shared import between_graphs, gather_then_slice, or_world, refuse
+from seqweave.compiling import between_graphs
+from seqweave.dropin._shared import gather_then_slice, or_world, refuse
 from seqweave.group import Group, resolve
 
 USE_MEGATRON = "megatron.core" in sys.modules or bool(

@@ -14,7 +14,8 @@ from seqweave import collectives
 from seqweave.agreement import agree
 from seqweave.collectives.buffers import dense
 from seqweave.collectives.request import place_in
-from seqweave.dropin._shared import between_graphs, or_world, refuse
+from seqweave.compiling import between_graphs
+from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group
 from seqweave.plan.shards import shard_sizes
 from seqweave_ops.backend import Handle, transport
