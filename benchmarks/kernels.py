@@ -36,7 +36,7 @@ from seqweave_ops.backend import use_triton
 
 CONTENDERS = ("seqweave", "copy", "eager", "compiled")
 LONG_SHAPES = [(model, ranks) for model in (WAN, WAN_SMALL, MOCHI, LLAMA) for ranks in (2, 4, 8)]
-SHAPES = {"cuda": [*LONG_SHAPES, (SHORT, 2)], "cpu": [(WAN_SMALL, 8), (SHORT, 2)]}
+SHAPES = {"cuda": [*LONG_SHAPES, (SHORT, 2)], "cpu": [(WAN_SMALL, 2), (WAN_SMALL, 8), (SHORT, 2)]}
 COMPILED_RANKS = 8  # compiling for every shape takes several minutes more
 CHUNKED_SHAPES = {
     "cuda": [(WAN, 8), (WAN_SMALL, 2), (MOCHI, 4), (LLAMA, 4), (SHORT, 2)],
@@ -128,12 +128,13 @@ def call_us(device: torch.device) -> dict[str, float]:
 def verdict(target: Target, rows: list[Row]) -> str:
     rows = [row for row in rows if row.operation == target.operation and row.model != SHORT.name]
     rows = [row for row in rows if target.contender in row.gb_per_s]
-    worst = min(rows, key=lambda row: row.over(target.contender))
-    value = worst.over(target.contender)
+    rows.sort(key=lambda row: row.over(target.contender))
+    values = [row.over(target.contender) for row in rows]
+    met = sum(value >= target.at_least for value in values)
     return (
-        f"{'met' if value >= target.at_least else 'MISSED':7}{value:6.2f}, at least "
-        f"{target.at_least:<5g}{target.operation} over {target.contender} "
-        f"(lowest of {len(rows)}: {worst.model} on {worst.ranks} ranks)"
+        f"{'met' if met == len(rows) else 'MISSED':7}at least {target.at_least:<5g}"
+        f"{target.operation} over {target.contender}: {values[0]:.2f} to {values[-1]:.2f}, met at "
+        f"{met} of {len(rows)} shapes, lowest at {rows[0].model} on {rows[0].ranks} ranks"
     )
 
 
@@ -190,9 +191,7 @@ def main() -> None:
     verdicts = [verdict(target, rows) for target in TARGETS[device.type]]
     say("", *verdicts)
     if not on_gpu:
-        say(
-            *(f"no GPU {'':8}at least {n:<5g}{op} over {other}" for op, other, n in TARGETS["cuda"])
-        )
+        say(*(f"no GPU at least {n:<5g}{op} over {other}" for op, other, n in TARGETS["cuda"]))
 
     results = {
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
