@@ -14,6 +14,7 @@ import flash_stand_ins
 import seqweave as sw
 from attention_cases import Case, assert_matches, check, dense_attention, random_case, run_on_rank
 from seqweave.attention.kernels import libraries, sdpa
+from seqweave.attention.kernels.base import Documents
 from seqweave.attention.kernels.blockwise import Blockwise
 
 
@@ -99,6 +100,22 @@ def test_flash_adapters(ranks, name):
     check_with_stand_ins(ranks(2), *cases, tall.but(is_causal=True), tall.but(window=(15, None)))
 
 
+@pytest.mark.parametrize("name", ["flash2", "flash3"])
+def test_flash_adapters_on_packed_documents(ranks, name):
+    case = Case((11, 9), heads=3, kv_heads=1, width=6, sinks=True)
+    case = case.but(kernel=name, cu_seqlens=[0, 1, 4, 4, 7, 13, 15, 18, 20])
+    patterns = (
+        {},
+        {"is_causal": True},
+        {"window": (2, 0)},
+        {"window": (1, None)},
+        {"window": (1, 1)},
+    )
+    pipelines = 1, sw.Pipeline(2, share_heads=True, first=1, last=2)
+    cases = (case.but(**pattern, chunks=chunks) for pattern in patterns for chunks in pipelines)
+    check_with_stand_ins(ranks(2), *cases)
+
+
 def test_sage_adapter(ranks):
     options = {"kernel": "sage", "chunks": 2, "is_causal": True, "scale": 0.2}
     case = Case((4, 3), kv_heads=1, frozen=("q", "k", "v"), options=options)
@@ -136,6 +153,15 @@ def test_cuda_operators_accept_our_calls(kernel, rows):
     assert (result.out.shape, result.lse.shape) == (q.shape, (2, 4, rows))
     dq, dk, dv, _ = kernel.backward(q, q, k, k, result, options)
     assert (dq.shape, dk.shape, dv.shape) == (q.shape, k.shape, k.shape)
+
+
+def test_cuda_flash_accepts_packed_documents():
+    q = torch.empty(1, 40, 4, 16, dtype=torch.bfloat16, device="meta")
+    documents = Documents(torch.empty(4, dtype=torch.int32, device="meta"), 20)
+    options = sw.KernelOptions(0.1, causal=True, documents=documents)
+    result = sdpa.FLASH.forward(q, q, q, options)
+    assert (result.out.shape, result.lse.shape) == (q.shape, (1, 4, 40))
+    assert sdpa.FLASH.backward(q, q, q, q, result, options)[0].shape == q.shape
 
 
 def under_sdpa_backends(group, case, backends):

@@ -11,7 +11,7 @@ import seqweave as sw
 from attention_cases import random_pipeline
 from seqweave.attention.probe import TYPICAL_CPU, TYPICAL_GPU
 from seqweave.plan import cost
-from seqweave.plan.pattern import Band, Pattern, split_for_kernel
+from seqweave.plan.pattern import Band, Native, Pattern, split_for_kernel
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Attend, Start, Wait, make_plan
 from seqweave.plan.work import Problem, divide
@@ -74,7 +74,7 @@ def test_every_pair_is_computed_once_and_ranks_keep_one_order(ranks):
             [{}, {"high": 0}, {"low": -3, "high": 2}, {"documents": (0, cut, tokens)}]
         )
         job, pipeline = problem(ranks, tokens, heads, kv_heads, **pattern), random_pipeline(draw)
-        plans = [make_plan(job, pipeline, rank, False) for rank in range(ranks)]
+        plans = [make_plan(job, pipeline, rank, Native()) for rank in range(ranks)]
         done = Counter(
             (head, *pair)
             for tile in itertools.chain(*map(tiles_of, plans))
@@ -128,13 +128,13 @@ def test_auto_balances_long_sequences(ranks, heads):
 )
 def test_a_key_head_travels_once_to_each_rank_that_needs_it(heads, kv_heads, ranks, copies):
     pipeline = sw.Pipeline(chunks=8, share_heads=True, first=2, last=1, parts=3)
-    plan = make_plan(problem(ranks, 96, heads, kv_heads), pipeline, 0, False)
+    plan = make_plan(problem(ranks, 96, heads, kv_heads), pipeline, 0, Native())
     slabs = [slab for message in plan.inbound for slab in message.slabs]
     assert sum(len(slab.kv_heads) * len(run) for slab in slabs for run in slab.rows) == copies * 96
 
 
 def test_transfers_start_before_the_attention_that_hides_them():
-    steps = make_plan(problem(2, 64, 8), sw.Pipeline(chunks=4), 0, False).steps
+    steps = make_plan(problem(2, 64, 8), sw.Pipeline(chunks=4), 0, Native()).steps
 
     def position(kind, inbound, chunk):
         return next(
@@ -164,3 +164,12 @@ def test_auto_overlaps_only_where_it_pays():
 def test_auto_keeps_gpu_chunks_large():
     job = problem(8, 4096, 24, width=128)
     assert cost.choose(job, TYPICAL_GPU, cost.Setting(2, 2, training=False)) == sw.Pipeline()
+
+
+def test_whole_documents_share_one_kernel_call():
+    job = problem(2, 4096, 4, high=0, documents=tuple(range(0, 4097, 64)))
+    calls = [
+        len(tiles_of(make_plan(job, sw.Pipeline(chunks=2), 0, Native(documents=packs))))
+        for packs in (False, True)
+    ]
+    assert calls == [128, 2]

@@ -14,7 +14,7 @@ from seqweave.attention.kernels.sdpa import default_kernel
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
-from seqweave.plan.pattern import Pattern
+from seqweave.plan.pattern import Native, Pattern
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Plan, cached_plan
 from seqweave.plan.work import Pipeline, Problem
@@ -95,22 +95,24 @@ def prepare(
     kernel = kernel or default_kernel(q, v, dtype, mask, frozenset(demanded), problem.keys.total)
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
-    cuts_rows = "row_ranges" in kernel.abilities
-    # Where a huge finite bias hides all of a row's keys, log-sum-exps lose the keys' count.
-    cuts_keys = cuts_rows and (mask is None or mask.dtype == torch.bool)
-    setting = cost.Setting(
-        dtype.itemsize, wire_dtype.itemsize, any(context.needs_grad), cuts_rows, cuts_keys
-    )
+    setting = _setting(problem, inputs, context, kernel if foreign else None, wire_dtype)
     if isinstance(options.chunks, Pipeline):
         pipeline = options.chunks
     elif isinstance(options.chunks, int):
         pipeline = cost.fixed_depth(options.chunks, problem, setting)
     else:
         pipeline = cost.choose(problem, machine_of(group, q.device, dtype), setting)
+    # A graph would replay the upload of the documents' boundaries from freed memory.
+    capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    native = (
+        _native(kernel)._replace(documents=False)
+        if capturing or mask is not None
+        else _native(kernel)
+    )
     transform = options.qk_transform or norm_rope.NormRope()
     return Call(
         group,
-        cached_plan(problem, pipeline, rank, "window" in kernel.abilities),
+        cached_plan(problem, pipeline, rank, native),
         setting,
         kernel,
         foreign,
@@ -126,6 +128,29 @@ def prepare(
         transform.eps,
         transform.interleaved,
     )
+
+
+def _native(kernel: Kernel) -> Native:
+    return Native("window" in kernel.abilities, "packed_documents" in kernel.abilities)
+
+
+def _setting(
+    problem: Problem,
+    inputs: Inputs[Tensor, Tensor | None],
+    context: Context,
+    named: Kernel | None,
+    wire_dtype: torch.dtype,
+) -> cost.Setting:
+    """From agreed values only: ranks may run different SDPA operators, so the usual is assumed."""
+    mask, item_bytes = inputs.attn_mask, context.dtype.itemsize
+    flash = inputs.q.is_cuda and item_bytes == 2 and mask is None
+    native = Native(flash, flash) if named is None else _native(named)
+    cuts_rows = named is None or "row_ranges" in named.abilities
+    # Where a huge finite bias hides all of a row's keys, log-sum-exps lose the keys' count.
+    cuts_keys = cuts_rows and (mask is None or mask.dtype == torch.bool)
+    calls = cost.rows_per_call(problem.pattern, native)
+    training = any(context.needs_grad)
+    return cost.Setting(item_bytes, wire_dtype.itemsize, training, cuts_rows, cuts_keys, calls)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:

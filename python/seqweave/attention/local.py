@@ -1,11 +1,13 @@
 """Runs the kernel on one tile, and makes up for what the kernel cannot do itself."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from seqweave.attention.call import Call
 from seqweave.attention.exchange import at_least_fp32
-from seqweave.attention.kernels.base import Gradients, KernelOptions, KernelResult
+from seqweave.attention.kernels.base import Documents, Gradients, KernelOptions, KernelResult
 from seqweave.attention.masks import TileMasks, blind_rows
 from seqweave.plan.tiles import Tile
 
@@ -17,6 +19,7 @@ class LocalAttention:
         self._call = call
         self._kernel = call.kernel
         self._masks = TileMasks(mask, call.dtype, call.device)
+        self._uploaded: dict[tuple[int, ...], Documents] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
         options = self._options(tile)
@@ -61,7 +64,7 @@ class LocalAttention:
 
     def _options(self, tile: Tile) -> KernelOptions:
         band, call = tile.band, self._call
-        native = "window" in self._kernel.abilities or band.is_causal_square
+        native = call.plan.native.windows or band.is_causal_square
         has_edges = band.low is not None or band.high is not None
         diagonal = band.keys.stop - band.rows.stop
         return KernelOptions(
@@ -72,4 +75,16 @@ class LocalAttention:
             mask_grad=call.needs_grad.attn_mask,
             dropout_p=call.dropout_p,
             training=any(call.needs_grad),
+            documents=self._documents(tile.documents) if tile.documents else None,
         )
+
+    def _documents(self, edges: tuple[int, ...]) -> Documents:
+        if edges not in self._uploaded:
+            device = self._call.device
+            # From pinned memory, the copy does not wait for the device.
+            host = torch.tensor(
+                edges, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
+            )
+            boundaries = host.sub_(edges[0]).to(device, non_blocking=True)
+            self._uploaded[edges] = Documents(boundaries, max(b - a for a, b in pairwise(edges)))
+        return self._uploaded[edges]

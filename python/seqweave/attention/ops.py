@@ -132,7 +132,7 @@ def _forward(
         if not any(needs_grad):
             return output, *_nothing_saved(q)
         tensors, structure = flatten(saved)
-        plan = call.plan.problem, call.plan.pipeline, call.plan.rank
+        plan = call.plan.problem, call.plan.pipeline, call.plan.rank, call.plan.native
         by_reference = call._asdict() | {"group": group, "plan": plan, "kernel": id(call.kernel)}
         return output, *bundle(tensors, (by_reference, structure), q.device)
 
@@ -166,8 +166,7 @@ def _backward(
     """The needed gradients. `templates` hold no memory, and give their shapes and dtypes."""
     tensors, (state, structure) = unbundle(data, index)
     kernel = INSTANCES[state["kernel"]]
-    problem, pipeline, rank = state["plan"]
-    plan = cached_plan(problem, pipeline, rank, "window" in kernel.abilities)
+    plan = cached_plan(*state["plan"])
     group = compiling.named_group(state["group"])
     call = Call(**state | {"group": group, "plan": plan, "kernel": kernel})
     with torch.no_grad():

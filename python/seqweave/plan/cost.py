@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from seqweave.plan.messages import Message
-from seqweave.plan.pattern import Pattern
+from seqweave.plan.pattern import Native, Pattern, strip_rows
 from seqweave.plan.shards import Sharding, count, shard_sizes
 from seqweave.plan.steps import Attend, Plan, Start, make_plan
 from seqweave.plan.tiles import Tile
@@ -41,6 +42,7 @@ class Setting(NamedTuple):
     training: bool
     may_cut_rows: bool = True
     may_cut_keys: bool = True
+    rows_per_call: int | None = None  # where documents or a window take many kernel calls
 
 
 class Prediction(NamedTuple):
@@ -58,10 +60,12 @@ def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = Fal
     for step in reversed(plan.steps) if backward else plan.steps:
         if isinstance(step, Attend):
             for tile in step.tiles:
-                seconds = _tile_seconds(tile, problem, machine) * (BACKWARD_WORK if backward else 1)
+                pieces = -(-len(tile.band.rows) // (setting.rows_per_call or len(tile.band.rows)))
+                seconds = _tile_seconds(tile, pieces, problem, machine)
+                seconds *= BACKWARD_WORK if backward else 1
                 # A merge reads and writes the result again, in at least fp32.
                 merged = tile.partial * 4 * len(tile.band.rows) * len(tile.heads) * problem.batch
-                weight = 2 if tile.partial else 1
+                weight = pieces + tile.partial
                 clock += seconds + weight * machine.call_overhead
                 clock += 2 * merged * problem.widths[2] / machine.copy
                 compute += seconds
@@ -93,10 +97,12 @@ def _slab_elements(message: Message, plan: Plan) -> int:
     return count(slab.rows) * plan.problem.batch * width
 
 
-def _tile_seconds(tile: Tile, problem: Problem, machine: Machine) -> float:
-    heads = problem.batch * len(tile.heads)
-    flops = 2 * heads * tile.band.area * (problem.widths[0] + problem.widths[2])
-    items = heads * (-(-len(tile.band.rows) // machine.lane_rows) if machine.lane_rows else 1)
+def _tile_seconds(tile: Tile, pieces: int, problem: Problem, machine: Machine) -> float:
+    heads, (width, _, value_width) = problem.batch * len(tile.heads), problem.widths
+    packed = [tile.band.crop(range(a, b), range(a, b)) for a, b in pairwise(tile.documents)]
+    flops = 2 * heads * sum(band.area for band in packed or [tile.band]) * (width + value_width)
+    rows = len(tile.band.rows) // pieces
+    items = heads * (-(-rows // machine.lane_rows) if machine.lane_rows else 1)
     # On average half the lanes idle through the last wave, and all but `items` through a lone one.
     busy = items / max(machine.lanes, items + (machine.lanes - 1) / 2)
     return flops / machine.flops / busy
@@ -113,7 +119,7 @@ def slowest(
     symmetric = problem.heads % problem.ranks == 0 and problem.pattern.high is None
     totals = []
     for rank in {0} if symmetric else {0, problem.ranks - 1}:
-        plan = make_plan(problem, pipeline, rank, native_windows=True)
+        plan = make_plan(problem, pipeline, rank, Native(windows=True))
         passes = [
             predict(plan, machine._replace(link=machine.link * factor), setting, backward)
             for backward in (False, True)[: 1 + setting.training]
@@ -129,20 +135,33 @@ def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     return _search(_typical(problem), machine, setting)
 
 
+def rows_per_call(pattern: Pattern, native: Native) -> int | None:
+    """Roughly, and rounded. The search sees neither documents nor strips, but must count calls."""
+    limits = []
+    if pattern.documents is not None and not native.documents:
+        limits.append(_rounded(pattern.rows // len(pattern.documents) + 1))
+    if pattern.low is not None and not native.windows:
+        limits.append(
+            strip_rows((pattern.keys if pattern.high is None else pattern.high) - pattern.low)
+        )
+    return min(limits, default=None)
+
+
+def _rounded(value: int) -> int:
+    step = 1 << max(0, value.bit_length() - 3)
+    return (value + step // 2) // step * step
+
+
 def _typical(problem: Problem) -> Problem:
     """A rounded problem of about the same cost, so that a new length rarely means a new search."""
 
-    def rounded(value: int) -> int:
-        step = 1 << max(0, value.bit_length() - 3)
-        return (value + step // 2) // step * step
-
     def even(total: int) -> Sharding:
-        return Sharding(tuple(shard_sizes(rounded(total), problem.ranks)))
+        return Sharding(tuple(shard_sizes(_rounded(total), problem.ranks)))
 
     queries, keys, pattern = even(problem.queries.total), even(problem.keys.total), problem.pattern
     low, high = pattern.low, pattern.high
     if pattern.documents is not None:
-        low, high = -rounded(pattern.area(pattern.rows) // pattern.rows), 0
+        low, high = -_rounded(pattern.area(pattern.rows) // pattern.rows), 0
     return replace(
         problem, queries=queries, keys=keys, pattern=Pattern(queries.total, keys.total, low, high)
     )

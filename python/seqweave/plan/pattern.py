@@ -1,6 +1,6 @@
 """Which keys each query row sees, and how to cover that with rectangles a kernel can run."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,13 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from seqweave.plan.shards import NOTHING, overlap
+
+
+class Native(NamedTuple):
+    """What the kernel does in one call, so that the plan need not cut it up."""
+
+    windows: bool = False
+    documents: bool = False
 
 
 class Band(NamedTuple):
@@ -72,7 +79,7 @@ def split_for_kernel(band: Band, native_windows: bool) -> list[Band]:
     """
     if band.low is not None and not native_windows:
         width = len(band.keys) if band.high is None else band.high - band.low
-        step = 256 if width < 4096 else 1024
+        step = strip_rows(width)
         return band.cut_rows(list(range(band.rows.start, band.rows.stop, step)))
     cuts = []
     if band.low is not None:
@@ -83,6 +90,10 @@ def split_for_kernel(band: Band, native_windows: bool) -> list[Band]:
     if native_windows:
         return pieces
     return [part for piece in pieces for part in _rectangle_and_square(piece)]
+
+
+def strip_rows(window: int) -> int:
+    return 256 if window < 4096 else 1024
 
 
 def _rectangle_and_square(band: Band) -> list[Band]:
@@ -125,6 +136,12 @@ class Pattern:
         for band in self._bands[self._band_index(rows.start) : self._band_index(rows.stop - 1) + 1]:
             if (cropped := band.crop(rows, keys)).rows:
                 yield cropped
+
+    def whole_documents(self, within: range) -> tuple[int, ...]:
+        """The boundaries of the documents that lie wholly `within` some rows."""
+        edges = self.documents or ()
+        inside = edges[bisect_left(edges, within.start) : bisect_right(edges, within.stop)]
+        return tuple(dict.fromkeys(inside))
 
     def seen_by(self, rows: range) -> range:
         """The smallest range that holds every key that `rows` see."""

@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from seqweave.plan.messages import Message, inbound_messages, outbound_messages
+from seqweave.plan.pattern import Native
 from seqweave.plan.tiles import Tile, tiles
 from seqweave.plan.work import Chunk, Pipeline, Problem, divide
 
@@ -38,6 +39,7 @@ class Plan:
     problem: Problem
     pipeline: Pipeline
     rank: int
+    native: Native
     work: list[list[Chunk]]  # by rank
     inbound: list[Message]
     outbound: list[Message]
@@ -50,15 +52,15 @@ class Plan:
 
 # Bounded, so that lengths that change with every step hold no more than this.
 @lru_cache(maxsize=64)
-def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native_windows: bool) -> Plan:
-    return make_plan(problem, pipeline, rank, native_windows)
+def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
+    return make_plan(problem, pipeline, rank, native)
 
 
-def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native_windows: bool) -> Plan:
+def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
     work = divide(problem, pipeline)
     inbound = inbound_messages(problem, pipeline, work)
     outbound = outbound_messages(problem, pipeline, work)
-    calls = list(tiles(problem, inbound, outbound, rank, native_windows))
+    calls = list(tiles(problem, inbound, outbound, rank, native))
     steps = list(_with_transfers(list(_computation(inbound, outbound, calls)), pipeline.ahead))
     calls = [tile for step in steps if isinstance(step, Attend) for tile in step.tiles]
     last_use = {region.message: tile for tile in calls for region in (tile.q, tile.kv)}
@@ -73,6 +75,7 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native_windows: b
         problem,
         pipeline,
         rank,
+        native,
         work,
         inbound,
         outbound,

@@ -5,7 +5,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from seqweave.plan.messages import Message
-from seqweave.plan.pattern import Band, split_for_kernel
+from seqweave.plan.pattern import Band, Native, split_for_kernel
 from seqweave.plan.shards import locate, overlap
 from seqweave.plan.work import Problem
 
@@ -22,6 +22,7 @@ class Region(NamedTuple):
 class Tile(NamedTuple):
     heads: range
     band: Band
+    documents: tuple[int, ...]  # their boundaries, if the band holds several
     partial: bool  # its rows see more keys in another tile, so the two are merged
     q: Region
     kv: Region
@@ -33,7 +34,7 @@ def tiles(
     inbound: list[Message],
     outbound: list[Message],
     rank: int,
-    native_windows: bool,
+    native: Native,
 ) -> Iterator[Tile]:
     if not problem.batch:
         return
@@ -44,10 +45,11 @@ def tiles(
             continue
         for kv in kv_sources:
             for heads in _uniform_groups(problem, q.slabs[rank].q_heads, kv.slabs[rank].kv_heads):
-                for band in _bands(problem, q, kv, out, rank, native_windows):
+                for band, documents in _bands(problem, q, kv, out, rank, native):
                     yield Tile(
                         heads,
                         band,
+                        documents,
                         band.keys != problem.pattern.seen_by(band.rows),
                         _region(q, rank, band.rows, heads, "q_heads"),
                         _region(kv, rank, band.keys, problem.kv_heads_of(heads), "kv_heads"),
@@ -67,11 +69,20 @@ def _uniform_groups(problem: Problem, q_heads: range, kv_heads: range) -> list[r
 
 
 def _bands(
-    problem: Problem, q: Message, kv: Message, out: Message, rank: int, native_windows: bool
-) -> Iterator[Band]:
+    problem: Problem, q: Message, kv: Message, out: Message, rank: int, native: Native
+) -> Iterator[tuple[Band, tuple[int, ...]]]:
+    pattern = problem.pattern
+    packs = (
+        native.documents and pattern.high in (None, 0) and (native.windows or pattern.low is None)
+    )
     for q_rows, out_rows, keys in product(*(m.slabs[rank].rows for m in (q, out, kv))):
-        for band in problem.pattern.bands(overlap(q_rows, out_rows), keys):
-            yield from split_for_kernel(band, native_windows)
+        runs = [rows := overlap(q_rows, out_rows)]
+        if packs and len(edges := pattern.whole_documents(overlap(rows, keys))) > 2:
+            span = range(edges[0], edges[-1])
+            yield Band(span, span, pattern.low, pattern.high), edges
+            runs = [range(rows.start, span.start), range(span.stop, rows.stop)]
+        for band in (band for run in runs for band in pattern.bands(run, keys)):
+            yield from ((piece, ()) for piece in split_for_kernel(band, native.windows))
 
 
 def _region(message: Message, rank: int, rows: range, heads: range, field: str) -> Region:

@@ -8,10 +8,17 @@ from torch import Tensor
 
 ABILITIES = frozenset(
     {"backward", "causal", "scale", "mask", "mask_grad", "window", "documents", "dropout"}
-    | {"grouped_heads", "value_width", "row_ranges"}
+    | {"grouped_heads", "value_width", "row_ranges", "packed_documents"}
 )
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+class Documents(NamedTuple):
+    """Documents that lie end to end in a batch of 1. `causal` and `left` hold within each."""
+
+    boundaries: Tensor  # int32, on the device, from 0
+    longest: int
 
 
 class KernelOptions(NamedTuple):
@@ -25,6 +32,7 @@ class KernelOptions(NamedTuple):
     mask_grad: bool = False
     dropout_p: float = 0.0
     training: bool = False  # backward may follow
+    documents: Documents | None = None
 
 
 class KernelResult(NamedTuple):

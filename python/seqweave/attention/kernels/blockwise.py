@@ -25,7 +25,7 @@ class _Strip(NamedTuple):
 
 class Blockwise(Kernel):
     name = "sdpa (math)"
-    abilities = ABILITIES - {"window", "grouped_heads"}
+    abilities = ABILITIES - {"window", "grouped_heads", "packed_documents"}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out = q.new_empty(*q.shape[:3], v.shape[3])

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,11 @@ class FusedKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         padded_q, padded_k, padded_v = self._padded(q, k, v)
-        result = self.run(padded_q, padded_k, padded_v, options)
+        if options.documents is None:
+            result = self.run(padded_q, padded_k, padded_v, options)
+        else:  # packed calls have no batch dimension
+            result = self.run(padded_q[0], padded_k[0], padded_v[0], options)
+            result = result._replace(out=result.out[None], lse=cast(Tensor, result.lse)[None])
         return result._replace(out=_narrowed(result.out, v))
 
     def backward(
@@ -50,12 +55,14 @@ class FusedKernel(Kernel):
         result: KernelResult,
         options: KernelOptions,
     ) -> Gradients:
-        padded_q, padded_k, padded_v, grad, out = self._padded(q, k, v, grad, result.out)
-        lse = result.lse
-        if lse is not None and not out.is_cpu:  # GPU kernels assume these layouts, unchecked
-            grad, out, lse = grad.contiguous(), out.contiguous(), lse.contiguous()
+        tensors = [*self._padded(q, k, v, grad, result.out), cast(Tensor, result.lse)]
+        if not q.is_cpu:  # GPU kernels assume these layouts, unchecked
+            tensors[3:] = [x.contiguous() for x in tensors[3:]]
+        packed = options.documents is not None
+        padded_q, padded_k, padded_v, grad, out, lse = (x[0] if packed else x for x in tensors)
         result = result._replace(out=out, lse=lse)
-        dq, dk, dv = self.run_backward(grad, padded_q, padded_k, padded_v, result, options)[:3]
+        grads = self.run_backward(grad, padded_q, padded_k, padded_v, result, options)
+        dq, dk, dv = (x[None] if packed else x for x in grads[:3])
         return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v), None
 
     def _padded(self, q: Tensor, k: Tensor, *values: Tensor) -> list[Tensor]:
@@ -75,6 +82,18 @@ def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
 def flash_window(options: KernelOptions) -> dict[str, int]:
     left = -1 if options.left is None else options.left
     return {"window_size_left": left, "window_size_right": 0 if options.causal else -1}
+
+
+def flash_documents(options: KernelOptions) -> dict[str, Any]:
+    if options.documents is None:
+        return {}
+    boundaries, longest = options.documents
+    return {
+        "cu_seqlens_q": boundaries,
+        "cu_seqlens_k": boundaries,
+        "max_seqlen_q": longest,
+        "max_seqlen_k": longest,
+    }
 
 
 def empty_gradients(*inputs: Tensor) -> list[Tensor]:

@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqweave.attention.kernels.base import ABILITIES, Kernel, KernelOptions, KernelResult
-from seqweave.attention.kernels.fused import FusedKernel, empty_gradients, flash_window
+from seqweave.attention.kernels.fused import (
+    FusedKernel,
+    empty_gradients,
+    flash_documents,
+    flash_window,
+)
 
 
 class LibraryKernel(Kernel):
@@ -29,7 +35,7 @@ class FlashAttention2(FusedKernel, LibraryKernel):
     module = "flash_attn.flash_attn_interface"
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        out, lse, _, random_state = self.library._flash_attn_forward(
+        out, lse, _, random_state = self._function("forward", options)(
             q, k, v, return_softmax=False, **self._keywords(options)
         )
         return KernelResult(out, lse, (random_state,))
@@ -44,7 +50,7 @@ class FlashAttention2(FusedKernel, LibraryKernel):
         options: KernelOptions,
     ) -> Sequence[Tensor]:
         grads = empty_gradients(q, k, v)
-        self.library._flash_attn_backward(
+        self._function("backward", options)(
             *(grad, q, k, v, result.out, result.lse, *grads),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             rng_state=result.saved[0],
@@ -52,7 +58,11 @@ class FlashAttention2(FusedKernel, LibraryKernel):
         )
         return grads
 
-    def _keywords(self, options: KernelOptions) -> dict[str, float | None]:
+    def _function(self, direction: str, options: KernelOptions) -> Any:
+        kind = "" if options.documents is None else "varlen_"
+        return getattr(self.library, f"_flash_attn_{kind}{direction}")
+
+    def _keywords(self, options: KernelOptions) -> dict[str, Any]:
         return {
             "dropout_p": options.dropout_p,
             "softmax_scale": options.scale,
@@ -60,6 +70,7 @@ class FlashAttention2(FusedKernel, LibraryKernel):
             "softcap": 0.0,
             "alibi_slopes": None,
             **flash_window(options),
+            **flash_documents(options),
         }
 
 
@@ -70,7 +81,13 @@ class FlashAttention3(FusedKernel, LibraryKernel):
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, *_ = self.library._flash_attn_forward(
-            q, k, v, softmax_scale=options.scale, causal=options.causal, **flash_window(options)
+            q,
+            k,
+            v,
+            softmax_scale=options.scale,
+            causal=options.causal,
+            **flash_window(options),
+            **flash_documents(options),
         )
         return KernelResult(out, lse)
 
@@ -93,6 +110,7 @@ class FlashAttention3(FusedKernel, LibraryKernel):
             is_causal=options.causal,
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **flash_window(options),
+            **flash_documents(options),
         )
         return dq, dk, dv
 

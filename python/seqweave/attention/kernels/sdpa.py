@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from seqweave.attention.kernels.base import ABILITIES, Kernel, KernelOptions, KernelResult
 from seqweave.attention.kernels.blockwise import Blockwise
-from seqweave.attention.kernels.fused import FusedKernel, flash_window
+from seqweave.attention.kernels.fused import FusedKernel, flash_documents, flash_window
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def _swapped(*tensors: Tensor) -> list[Tensor]:
 
 class CpuFlash(FusedKernel):
     name = "sdpa (flash, CPU)"
-    abilities = ABILITIES - {"window", "dropout", "mask_grad"}
+    abilities = ABILITIES - {"window", "dropout", "mask_grad", "packed_documents"}
     width_multiple = 1
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
@@ -55,7 +55,12 @@ class CpuFlash(FusedKernel):
 
 class CudaFlash(FusedKernel):
     name = "sdpa (flash)"
-    abilities = ABILITIES - {"mask", "mask_grad"}
+    # ROCm lays a packed call's log-sum-exp out differently.
+    abilities = ABILITIES - {
+        "mask",
+        "mask_grad",
+        *(["packed_documents"] if torch.version.hip else []),
+    }
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, seed, offset, _ = aten._flash_attention_forward.default(
@@ -79,7 +84,8 @@ class CudaFlash(FusedKernel):
         return grads
 
     def _arguments(self, q: Tensor, k: Tensor, options: KernelOptions) -> tuple[object, ...]:
-        return None, None, q.shape[1], k.shape[1], options.dropout_p, options.causal
+        lengths = flash_documents(options).values() or (None, None, q.shape[1], k.shape[1])
+        return *lengths, options.dropout_p, options.causal
 
     def _keywords(self, options: KernelOptions) -> dict[str, float]:
         return {"scale": options.scale, **({} if options.left is None else flash_window(options))}
@@ -87,7 +93,7 @@ class CudaFlash(FusedKernel):
 
 class CudaEfficient(FusedKernel):
     name = "sdpa (efficient)"
-    abilities = ABILITIES - {"window", "mask_grad", "grouped_heads"}
+    abilities = ABILITIES - {"window", "mask_grad", "grouped_heads", "packed_documents"}
     equal_widths = False
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
@@ -140,7 +146,7 @@ class Cudnn(CudaFlash):
     """cuDNN refuses a single row or key, so those tiles go to flash."""
 
     name = "sdpa (cuDNN)"
-    abilities = CudaFlash.abilities - {"window", "dropout"}
+    abilities = CudaFlash.abilities - {"window", "dropout", "packed_documents"}
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         if 1 in (q.shape[1], k.shape[1]):
