@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import seqweave as sw
 from attention_cases import Case, Form, assert_matches, check, dense_attention, run_on_rank
+from benchmarks.serial import sdpa
 from seqweave_ops import backend
 
 EVERYTHING = Case(
@@ -127,6 +129,27 @@ def test_checkpointing_reruns_forward_at_most_once(ranks, options, passes):
         results, exchanges = zip(*ranks(2).run(counting_exchanges, PLAIN, attend), strict=True)
         assert_matches(PLAIN, results)
         assert exchanges == (6 * passes,) * 2
+
+
+def first_calls_on_new_groups(world, case):
+    """The first call measures the link, which must leave no trace in the caller's modes."""
+    kept = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+    context = functools.partial(create_selective_checkpoint_contexts, kept)
+
+    def selective(q, k, v, **options):
+        return checkpoint(
+            sw.attention, q, k, v, **options, kernel=sdpa, use_reentrant=False, context_fn=context
+        )
+
+    first, second = dist.new_group(), dist.new_group()
+    with torch.inference_mode():
+        run_on_rank(second, replace(case, frozen=("q", "k", "v")))
+    return run_on_rank(first, case, selective), run_on_rank(second, case)
+
+
+def test_the_first_call_may_be_under_any_mode(ranks):
+    for results in zip(*ranks(2).run(first_calls_on_new_groups, Case((5, 3))), strict=True):
+        assert_matches(Case((5, 3)), results)
 
 
 def test_checkpointing_with_a_rank_that_has_no_work(ranks):

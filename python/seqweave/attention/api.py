@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.distributed import ProcessGroup
 
 from seqweave.attention.call import Context, prepare
@@ -19,6 +18,7 @@ from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.ops import through_ops
 from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
 from seqweave.attention.passes import AttentionFunction
+from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
 from seqweave.plan.work import Pipeline
 
@@ -87,15 +87,10 @@ def attention(
         check,
         qk_transform,
     )
-    # Selective checkpointing is a dispatch mode, and can only keep what an op returns.
-    watched = torch.compiler.is_compiling() or _len_torch_dispatch_stack() > 0
-    run = _eager
-    if watched:
-        is_plain = callable(kernel) and not isinstance(kernel, Kernel)
-        fits_op = not is_plain and (qk_transform is None or isinstance(qk_transform, NormRope))
-        run = _as_op if fits_op else _eager_between_graphs
-    output: Tensor = run(inputs, options, resolve(group))
-    return output
+    is_plain = callable(kernel) and not isinstance(kernel, Kernel)
+    fits_op = not is_plain and (qk_transform is None or isinstance(qk_transform, NormRope))
+    run = _as_op if fits_op and is_watched() else _eager
+    return run(inputs, options, resolve(group))
 
 
 def explain(
@@ -121,16 +116,13 @@ def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:
     return transform.q_weight, transform.k_weight, transform.cos, transform.sin
 
 
+@between_graphs
 def _eager(
     inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
 ) -> Tensor:
     call = prepare(inputs, options, _context(inputs), group)
     output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
     return output
-
-
-# As torch.compiler.disable, but without importing the compiler in programs that never use it.
-_eager_between_graphs = torch._disable_dynamo(_eager)
 
 
 def _as_op(
