@@ -61,7 +61,9 @@ class Result:
 
     @property
     def peer_wire_share(self) -> float | None:
-        return self.shaped and 1 - self.free[PEER].median / self.shaped[PEER].median
+        return (
+            None if self.shaped is None else 1 - self.free[PEER].median / self.shaped[PEER].median
+        )
 
 
 def build(case: Case, device: torch.device) -> LlamaForCausalLM:
@@ -93,7 +95,9 @@ def ulysses_step(model: LlamaForCausalLM, ids: Tensor, group: dist.ProcessGroup)
     peers.versions()  # makes it importable
     layer = peers.PEERS[PEER].build(group, True)
 
-    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object):
+    def attend(
+        module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, None]:
         return layer(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)), None
 
     AttentionInterface.register(PEER, attend)

@@ -25,7 +25,7 @@ ARCHITECTURES = [
     ("gemma2", {"attn_logit_softcapping": 50.0}, "soft-caps"),
     ("gemma", {"use_bidirectional_attention": True}, "not causal"),
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-    ("doge", {}, "only transformers' attention and mask interfaces"),
+    ("doge", {}, "failed on 8 tokens with seqweave's attention and masks"),
 ]
 
 

@@ -102,8 +102,8 @@ def _rehearsing(model: nn.Module) -> Iterator[None]:
             raise
         except Exception as error:
             raise Refusal(
-                f"seqweave cannot split {type(model).__name__}: it does not run with only "
-                f"transformers' attention and mask interfaces replaced ({error!r})"
+                f"seqweave cannot split {type(model).__name__}: it failed on {_LENGTH} tokens with "
+                f"seqweave's attention and masks ({type(error).__name__}: {error})"
             ) from error
 
 

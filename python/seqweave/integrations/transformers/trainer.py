@@ -95,7 +95,8 @@ class _Groups:
         )
 
     def _shard_by_group(self, loader: DataLoader[Any], **_: object) -> Any:
-        from accelerate.data_loader import prepare_data_loader  # needed by Trainer alone
+        # Imported here, because only Trainer needs accelerate.
+        from accelerate.data_loader import prepare_data_loader  # type: ignore[import-untyped]
 
         accelerator = self._trainer.accelerator
         # A collator that draws random numbers must draw the same on a group's ranks.
