@@ -4,7 +4,7 @@ Without GPUs the model is small, and each pass is timed twice: on the link as it
 private loopback limited so that diffusers spends 40% of its step on the wire. On GPUs the model has
 the shape of Wan 1.3B at 480p, and the link is used as it is:
 
-    torchrun --nproc-per-node 8 -m benchmarks.wan
+    torchrun --nproc-per-node 4 -m benchmarks.wan
 
 A training step is forward and backward. It leaves out the averaging of gradients, which would be
 the same for both.
@@ -179,11 +179,14 @@ def _limit_link(
     )
 
 
-def targets(results: list[Result]) -> Iterator[Target]:
+def targets(results: list[Result], wire_share: float | None) -> Iterator[Target]:
     for result in results:
         where, speedup = ("slow", SPEEDUP_ON_A_SLOW_LINK) if result.rate else ("unshaped", 1.0)
         name = f"{result.name}, {where} link: our time over {PEER}' ({speedup}x as fast)"
         yield Target(name, 1 / result.speedup, 1 / speedup)
+        if result.wire_share is not None and wire_share is not None:
+            name = f"{result.name}, slow link: distance of {PEER}' wire share from {wire_share}"
+            yield Target(name, abs(result.wire_share - wire_share), 0.05)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -217,7 +220,7 @@ def main() -> None:
 
     results = launch.run(measure, ranks, shape, wire_share, args.repeats)[0]
     if launch.is_leader():
-        goals = list(targets(results))
+        goals = list(targets(results, wire_share))
         title = (
             f"Wan on {ranks} ranks: {shape.tokens} tokens, {shape.heads} heads of "
             f"{shape.head_dim}, {shape.layers} layers; attention is {shape.attention_share:.0%} "

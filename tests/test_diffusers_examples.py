@@ -1,4 +1,4 @@
-"""The Wan examples: on 4 ranks against one process, and as commands with weights in a folder."""
+"""The Wan examples, on 4 ranks and as commands with weights in a folder, and the benchmark."""
 
 import importlib
 import re
@@ -64,3 +64,19 @@ def test_lora_from_a_folder_loads_into_the_pipeline(folder, tmp_path):
     pipe = diffusers.WanPipeline.from_pretrained(folder)
     pipe.load_lora_weights(tmp_path / "lora")
     assert pipe.transformer.blocks[1].attn1.to_q.lora_B["default_0"].weight.abs().max() > 0
+
+
+def _benchmark(group):
+    from benchmarks import wan
+
+    shape = wan.Shape(frames=1, height=2, width=4, heads=2, head_dim=12, ffn_dim=8, layers=1)
+    results = wan.measure(group, torch.device("cpu"), shape, None, 1)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="differ by"):
+        patch.setattr(wan, "_peer", lambda model, ranks: model)  # Its gradients are not partial.
+        wan.measure(group, torch.device("cpu"), shape, None, 1)
+    return [(result.name, list(result.contenders)) for result in results]
+
+
+def test_benchmark_checks_the_peer_against_seqweave(ranks):
+    both = ["seqweave", "diffusers"]
+    assert ranks(2).run(_benchmark)[0] == [("forward", both), ("training", both)]

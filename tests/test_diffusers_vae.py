@@ -81,6 +81,7 @@ def _vae_copied_and_undone(group):
     with pytest.raises(ValueError, match=r"decode: ranks disagree on z"):
         _decode(vae, latents + group.rank())
     twin = copy.deepcopy(vae)
+    vae.decode = torch.no_grad()(vae.decode)  # as users wrap it in torch.compile
     sw.unparallelize(vae)
     own = latents + group.rank()
     assert torch.equal(_decode(vae, own)[0], _decode(reference, own)[0])

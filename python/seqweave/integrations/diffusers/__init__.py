@@ -12,7 +12,7 @@ from seqweave.integrations.diffusers.models import PLANS, sequence_tokens, video
 from seqweave.integrations.diffusers.pipeline import synchronize_calls
 from seqweave.integrations.diffusers.plan import Call, Plan, SelfAttention, Shard, Unsupported
 from seqweave.integrations.diffusers.transformer import SplitTransformer
-from seqweave.integrations.diffusers.vae import SplitVae
+from seqweave.integrations.diffusers.vae import split_vae
 
 __all__ = [
     "PLANS",
@@ -69,7 +69,7 @@ def _installer(model: nn.Module, plan: Plan | None) -> Install:
 def _known(model: nn.Module) -> Install | None:
     for name in (base.__name__ for base in type(model).__mro__):
         if name == "AutoencoderKLWan":
-            return SplitVae
+            return split_vae
         if name in PLANS:
             return partial(SplitTransformer, plan=PLANS[name])
     return None

@@ -1,7 +1,6 @@
 """Runs a stock attention module with `sw.attention` in the place of SDPA."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,15 +22,21 @@ USE_SDPA = (
 class Exchange(TorchFunctionMode):
     """While active, `scaled_dot_product_attention` attends over all ranks' tokens.
 
-    `sizes` are the ranks' shares; with None, the ranks ask each other.
+    `sizes` are the ranks' shares; with None, the ranks ask each other. With `key_masks`, a mask of
+    [B, S] is one of keys: diffusers reads it so, but knows it only by the keys' whole length.
     """
 
     def __init__(
-        self, split: Split, sizes: list[int] | None, spec: SelfAttention, caller: str
+        self,
+        split: Split,
+        sizes: list[int] | None,
+        spec: SelfAttention,
+        caller: str,
+        key_masks: bool = False,
     ) -> None:
         super().__init__()
         self.split, self.sizes, self.spec, self.caller = split, sizes, spec, caller
-        self.calls = 0
+        self.key_masks, self.calls = key_masks, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -79,8 +84,7 @@ class Exchange(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        # diffusers takes [B, S] for a key mask, but knows one only by the keys' whole length.
-        if attn_mask is not None and attn_mask.ndim == 2 and len(attn_mask) == len(query):
+        if self.key_masks and attn_mask is not None and attn_mask.shape[:-1] == query.shape[:1]:
             attn_mask = attn_mask[:, None, None]
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         return self.attend(
@@ -103,6 +107,7 @@ class AttentionPatch(Patch):
         super().__init__(model, split)
         self.module, self.spec, self.carried = module, spec, carried
         self.caller = type(getattr(module, "processor", module)).__name__
+        self.key_masks = hasattr(module, "processor")
         self.known_callers = known_callers  # those that have been seen to call SDPA
         self.arguments = Arguments.of(module)
         self.replace(module, "forward", self.forward)
@@ -122,9 +127,9 @@ class AttentionPatch(Patch):
         elif self.carried and total is None:
             raise not_through_call()
         sizes = None if total is None else self.split.sizes(total)
-        exchange = Exchange(self.split, sizes, self.spec, self.caller)
+        exchange = Exchange(self.split, sizes, self.spec, self.caller, self.key_masks)
         if self.fused is not None:
-            return self.fused(self.module, partial(Exchange.attend, exchange), **named)
+            return self.fused(self.module, exchange.attend, **named)
 
         args, kwargs = self.arguments.passed(named, len(args))
         with exchange:

@@ -15,7 +15,7 @@ from seqweave.integrations.diffusers.patching import Arguments
 
 def synchronize_calls(pipeline: Any, split: Split) -> None:
     # Python looks __call__ up on the class, and other pipelines of that class must stay stock.
-    stock = type(pipeline)
+    stock: type = type(pipeline)
     split.on_undo(functools.partial(setattr, pipeline, "__class__", stock))
     pipeline.__class__ = _synchronized(stock)
 

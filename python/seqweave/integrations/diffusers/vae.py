@@ -22,33 +22,44 @@ _ROWS = -2
 _ENTRIES = "encode", "decode", "tiled_encode", "tiled_decode"
 
 
-class SplitVae:
-    def __init__(self, vae: Any, split: Split) -> None:
-        # The options tune the transformer. This attention has one head, too wide for most kernels.
-        self.vae, self.split = vae, split.branch(kernel=None, chunks=1, wire_dtype=None)
-        self._watch = Watch(vae, self.split, self._patch_layers)
-        self._watch.refresh()
-        for name in _ENTRIES:
-            split.set_attribute(vae, name, partial(self._enter, name, getattr(vae, name)))
+def split_vae(vae: Any, split: Split) -> None:
+    # The options tune the transformer. This attention has one head, too wide for most kernels.
+    split = split.branch(kernel=None, chunks=1, wire_dtype=None)
+    watch = Watch(vae, split, partial(_patch_layers, vae))
+    watch.refresh()
+    for name in _ENTRIES:
+        _Entry(vae, split, name, watch)
 
-    def _patch_layers(self, split: Split) -> None:
-        for coder in self.vae.encoder, self.vae.decoder:
-            if coder is not None:  # Servers drop the one that they do not use.
-                _Rows(self.vae, split, coder)
 
-    def _enter(self, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-        self._agree(name, args, kwargs)
-        return method(*args, **kwargs)
+def _patch_layers(vae: Any, split: Split) -> None:
+    for coder in vae.encoder, vae.decoder:
+        if coder is not None:  # Servers drop the one that they do not use.
+            _Rows(vae, split, coder)
+
+
+class _Entry(Patch):
+    """A method that users call, in which the ranks agree once for all frames and tiles."""
+
+    def __init__(self, vae: nn.Module, split: Split, name: str, watch: Watch) -> None:
+        super().__init__(vae, split)
+        self.name, self.watch = f"{type(vae).__name__}.{name}", watch
+        self.arguments = Arguments(getattr(type(vae), name))
+        self.replace(vae, name, self.enter)
+
+    def enter(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model is not None:
+            self._agree(args, kwargs)
+        return self.original(*args, **kwargs)
 
     @torch._disable_dynamo
-    def _agree(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._watch.refresh()
+    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.watch.refresh()
         inputs = {
-            **{key: x for key, x in vars(self.vae).items() if key.startswith(("use_", "tile_"))},
-            "which parameters train": torch.is_grad_enabled() and self._watch.trainable(),
-            **Arguments(getattr(type(self.vae), name)).named(args, kwargs),
+            **{key: x for key, x in vars(self.model).items() if key.startswith(("use_", "tile_"))},
+            "which parameters train": torch.is_grad_enabled() and self.watch.trainable(),
+            **self.arguments.named(args, kwargs),
         }
-        self.split.agree_on_inputs(f"{type(self.vae).__name__}.{name}", inputs)
+        self.split.agree_on_inputs(self.name, inputs)
 
 
 class _Rows(Patch):
