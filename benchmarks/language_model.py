@@ -221,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    sizes = {"ranks": 2, "tokens": 12288, "layers": 2, "heads": 8, "head-dim": 32}
+    sizes = {"ranks": 2, "tokens": 10240, "layers": 2, "heads": 8, "head-dim": 32}
     for name, default in (sizes | {"vocabulary": 1024, "repeats": 3}).items():
         add(f"--{name}", type=positive, default=default, metavar="N", help="(%(default)s)")
     add("--kv-heads", type=positive, metavar="N", help="(as many as heads)")
