@@ -18,22 +18,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import link, nsys, report, timeline
+from benchmarks.arguments import positive, share
 from benchmarks.cases import Case
 from benchmarks.measure import measure_cases
 from benchmarks.suites import Suite, sample_cases, suites
 from seqweave import launch
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def share(text: str) -> float | None:
-    if not 0 <= float(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 0 and below 1")
-    return float(text) or None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,17 +73,6 @@ def _chosen_suite(args: argparse.Namespace, ranks: int, on_gpus: bool) -> tuple[
     return "custom", Suite([replace(case, chunks=tuple(case.chunks))])
 
 
-def _enter_private_network(needed: bool) -> None:
-    """Where it is not needed, the private network only serves to count bytes."""
-    if link.is_private():
-        return
-    obstacle = "torchrun owns the network" if launch.under_torchrun() else link.obstacle()
-    if not obstacle:
-        link.rerun_in_private_network()
-    if needed:
-        sys.exit(f"cannot shape or meter the link: {obstacle}. --wire-share 0 runs it unshaped.")
-
-
 def main() -> None:
     args = _parser().parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
@@ -107,7 +85,7 @@ def main() -> None:
     if args.nsys:
         nsys.rerun_under_nsys(args.output / name)
     if not on_gpus:
-        _enter_private_network(suite.counts_bytes or any(case.wire_share for case in cases))
+        link.enter_private_network(suite.counts_bytes or any(case.wire_share for case in cases))
     elif suite.counts_bytes:
         sys.exit("bytes are counted on loopback; hide the GPUs with CUDA_VISIBLE_DEVICES=")
     else:

@@ -28,7 +28,7 @@ from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
 import seqweave as sw
 from benchmarks import link, memory, peers, report, timing
-from benchmarks.attention import _enter_private_network, positive, share
+from benchmarks.arguments import positive, share
 from benchmarks.serial import sdpa
 from benchmarks.suites import Target
 from seqweave import launch
@@ -243,7 +243,7 @@ def main() -> None:
     )
     absence = peers.refusal(PEER, case.tokens, kv_heads, ranks)
     if not on_gpus:
-        _enter_private_network(needed=bool(wire_share and not absence))
+        link.enter_private_network(needed=bool(wire_share and not absence))
 
     result = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
     if launch.is_leader():

@@ -10,6 +10,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from seqweave import launch
+
 # Holds the id of the namespace that we made, so an inherited value never matches the host's.
 _NAMESPACE = "SEQWEAVE_BENCHMARK_NAMESPACE"
 _UNSHARE = ["unshare", "--map-root-user", "--net"]
@@ -36,6 +38,17 @@ def rerun_in_private_network() -> NoReturn:
     """Replace this process by the same command, in a network namespace of its own."""
     enter = f'ip link set lo up && export {_NAMESPACE}="$(readlink /proc/self/ns/net)" && exec "$@"'
     os.execvp("unshare", [*_UNSHARE, "sh", "-c", enter, "sh", sys.executable, *sys.orig_argv[1:]])
+
+
+def enter_private_network(needed: bool) -> None:
+    """Where it is not needed, the private network only serves to count bytes."""
+    if is_private():
+        return
+    reason = "torchrun owns the network" if launch.under_torchrun() else obstacle()
+    if not reason:
+        rerun_in_private_network()
+    if needed:
+        sys.exit(f"cannot shape or meter the link: {reason}. --wire-share 0 runs it unshaped.")
 
 
 def bytes_moved() -> int:

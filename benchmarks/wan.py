@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 import seqweave as sw
 from benchmarks import link, report
-from benchmarks.attention import _enter_private_network, positive, share
+from benchmarks.arguments import positive, share
 from benchmarks.cases import OURS
 from benchmarks.suites import Target
 from benchmarks.timing import Timing, fresh_group, interleave, time_once
@@ -216,7 +216,7 @@ def main() -> None:
         sys.exit(f"{PEER} needs 2 or more ranks that divide the tokens and --heads: {shape}")
     wire_share = None if on_gpus else args.wire_share
     if not on_gpus:
-        _enter_private_network(needed=wire_share is not None)
+        link.enter_private_network(needed=wire_share is not None)
 
     results = launch.run(measure, ranks, shape, wire_share, args.repeats)[0]
     if launch.is_leader():
