@@ -70,18 +70,16 @@ def _flash2_backward(
 
 
 def _flash3_forward(
-    q, k, v, *, softmax_scale, causal, window_size_left, window_size_right, **packed
+    q, k, v, *, softmax_scale, is_causal, window_size_left, window_size_right, num_splits, **packed
 ):  # fmt: skip
-    visibility = softmax_scale, causal, window_size_left, window_size_right
+    visibility = softmax_scale, is_causal, window_size_left, window_size_right
     return *_forward(q, k, v, *visibility, **packed), torch.empty(0), torch.empty(0)
 
 
 def _flash3_backward(
-    *tensors, dq, dk, dv, softmax_scale, is_causal, window_size_left, window_size_right,
-    deterministic, **packed,
+    *tensors, softmax_scale, is_causal, window_size_left, window_size_right, deterministic, **packed
 ):  # fmt: skip
-    visibility = softmax_scale, is_causal, window_size_left, window_size_right
-    _backward((*tensors, dq, dk, dv), *visibility, **packed)
+    _backward(tensors, softmax_scale, is_causal, window_size_left, window_size_right, **packed)
 
 
 def _sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None):
@@ -90,17 +88,13 @@ def _sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None):
     return _forward(q, k, v, sm_scale, is_causal, -1, -1)[0]
 
 
-def _flash(forward, backward):
-    return types.SimpleNamespace(
-        _flash_attn_forward=forward,
-        _flash_attn_backward=backward,
-        _flash_attn_varlen_forward=forward,
-        _flash_attn_varlen_backward=backward,
-    )
-
-
+FLASH3_OPERATORS = types.SimpleNamespace(fwd=_flash3_forward, bwd=_flash3_backward)
 MODULES = {
-    "flash_attn.flash_attn_interface": _flash(_flash2_forward, _flash2_backward),
-    "flash_attn_interface": _flash(_flash3_forward, _flash3_backward),
+    "flash_attn.flash_attn_interface": types.SimpleNamespace(
+        _flash_attn_forward=_flash2_forward,
+        _flash_attn_backward=_flash2_backward,
+        _flash_attn_varlen_forward=_flash2_forward,
+        _flash_attn_varlen_backward=_flash2_backward,
+    ),
     "sageattention": types.SimpleNamespace(sageattn=_sageattn),
 }

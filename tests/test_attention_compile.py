@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import seqweave as sw
 from attention_cases import Case, Form, assert_matches, check, dense_attention, run_on_rank
 from benchmarks.serial import sdpa
+from seqweave.attention import call, probe
 from seqweave_ops import backend
 
 EVERYTHING = Case(
@@ -156,12 +157,40 @@ def test_checkpointing_with_a_rank_that_has_no_work(ranks):
     check(ranks(3), Case((4, 3, 0), heads=2, options={"chunks": 1}), attend=checkpointed)
 
 
-def test_checkpointing_repeats_the_dropout_mask():
-    def gradients(attend):
+def dropped_twice(group, case):
+    """On a slow link, a call with gradients would be planned unlike one without."""
+    slow = probe.TYPICAL_CPU._replace(link=3e8)
+    results = []
+    for attend in sw.attention, checkpointed, functools.partial(checkpointed, reentrant=True):
         torch.manual_seed(0)
-        return run_on_rank(None, Case((6,), options={"dropout_p": 0.5}), attend)
+        with mock.patch.object(call, "machine_of", return_value=slow):
+            results.append(run_on_rank(group, case, attend))
+    return results
 
-    torch.testing.assert_close(gradients(checkpointed), gradients(sw.attention))
+
+DROPOUT = Case((256, 256), heads=8, width=64, options={"dropout_p": 0.5})
+
+
+def test_checkpointing_repeats_the_dropout_mask(ranks):
+    for plain, *others in ranks(2).run(dropped_twice, DROPOUT):
+        torch.testing.assert_close(others, [plain, plain])
+
+
+@pytest.mark.gpu
+def test_dropout_and_compile_on_cuda(cuda_ranks):
+    case = replace(DROPOUT, dtype=torch.float16, device="cuda")
+    for plain, *others in cuda_ranks(2).run(dropped_twice, case):
+        torch.testing.assert_close(others, [plain, plain], atol=0.03, rtol=0.03)
+    attend = functools.partial(compiled, compiler="inductor")
+    check(cuda_ranks(2), case.but(dropout_p=0.0), attend=attend, tolerance=0.02)
+
+
+def test_new_boundaries_in_a_list_reuse_one_graph():
+    torch.compiler.reset()
+    attend = torch.compile(sw.attention, fullgraph=True, backend="aot_eager")
+    for cut in range(2, 14):  # more than the compiler's limit on recompilations
+        case = Case((16,)).but(cu_seqlens=[0, cut, 16])
+        assert_matches(case, [run_on_rank(None, case, attend)])
 
 
 def captured(group, case):

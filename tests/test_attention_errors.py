@@ -1,12 +1,16 @@
 """Bad input and lost ranks give every rank an error, and nothing leaks."""
 
+import contextlib
+import functools
 import gc
 import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import seqweave as sw
 from attention_cases import Case, assert_matches, dense_attention, run_on_rank
@@ -46,6 +50,10 @@ ON_ONE_RANK = [
     ({"is_causal": True}, "is_causal: False on rank 0, but True on rank 1"),
     ({"scale": 0.5}, "scale: None on rank 0, but 0.5 on rank 1"),
     ({"scale": "big"}, "on rank 1:"),
+    ({"scale": torch.ones((), requires_grad=True)}, "scale gets no gradient"),
+    ({"dropout_p": torch.ones(2)}, "on rank 1:"),
+    ({"kernel": 3}, "kernel must be a Kernel, a callable or one of"),
+    ({"chunks": np.int64(3)}, "chunks: 'auto' on rank 0, but 3 on rank 1"),
     ({"chunks": 2}, "chunks: 'auto' on rank 0, but 2 on rank 1"),
     ({"chunks": 0}, "on rank 1: chunks must be"),
     ({"dropout_p": 1.5}, "on rank 1: dropout_p must be between"),
@@ -89,18 +97,23 @@ ON_ALL_RANKS = [
 ]
 
 
-def messages_then_a_good_call(group):
+def mode(as_op):
+    return FlopCounterMode(display=False) if as_op else contextlib.nullcontext()
+
+
+def messages_then_a_good_call(group, as_op):
     calls = [arguments if group.rank() == 1 else {} for arguments, _ in ON_ONE_RANK]
     messages = []
     for arguments in calls + [arguments for arguments, _ in ON_ALL_RANKS]:
-        with pytest.raises(ValueError) as raised:
+        with pytest.raises(ValueError) as raised, mode(as_op):
             sw.attention(**(qkv() | arguments), group=group)
         messages.append(str(raised.value))
     return messages, run_on_rank(group, GOOD)
 
 
-def test_every_rank_gets_the_same_error_and_the_group_stays_usable(ranks):
-    messages, results = zip(*ranks(2).run(messages_then_a_good_call), strict=True)
+@pytest.mark.parametrize("as_op", [False, True])
+def test_every_rank_gets_the_same_error_and_the_group_stays_usable(ranks, as_op):
+    messages, results = zip(*ranks(2).run(messages_then_a_good_call, as_op), strict=True)
     assert messages[0] == messages[1]
     for message, (_, expected) in zip(messages[0], ON_ONE_RANK + ON_ALL_RANKS, strict=True):
         assert expected in message
@@ -117,9 +130,21 @@ def test_ranks_in_different_backward_calls(ranks):
     ranks(2).run(backward_of_different_calls)
 
 
-def test_second_derivatives_raise():
+def with_different_partials(group):
+    kernel = functools.partial(dense_attention, is_causal=group.rank() == 1)
+    with pytest.raises(ValueError, match=r"disagree on kernel.*is_causal=False.*is_causal=True"):
+        sw.attention(**qkv(), group=group, kernel=kernel)
+
+
+def test_ranks_with_different_partials(ranks):
+    ranks(2).run(with_different_partials)
+
+
+@pytest.mark.parametrize("as_op", [False, True])
+def test_second_derivatives_raise(as_op):
     inputs = GOOD.local_inputs(0)
-    out = sw.attention(**inputs, group=None)
+    with mode(as_op):
+        out = sw.attention(**inputs, group=None)
     (grad,) = torch.autograd.grad(out.sum(), inputs["q"], create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         (grad.sum() + inputs["q"].sum()).backward()

@@ -84,7 +84,10 @@ def test_a_declared_kernel(ranks):
 
 
 def with_stand_ins(group, cases):
-    with mock.patch.object(libraries, "import_module", flash_stand_ins.MODULES.get):
+    with (
+        mock.patch.object(libraries, "import_module", flash_stand_ins.MODULES.get),
+        mock.patch.object(torch.ops, "flash_attn_3", flash_stand_ins.FLASH3_OPERATORS),
+    ):
         return [run_on_rank(group, case) for case in cases]
 
 
@@ -126,7 +129,7 @@ def test_sage_adapter(ranks):
 
 def test_a_missing_library_is_named():
     with (
-        mock.patch.dict("sys.modules", {"flash_attn_interface": None}),
+        mock.patch.dict("sys.modules", {"flash_attn_3": None}),
         pytest.raises(ValueError, match="'flash3' is not installed"),
     ):
         run_on_rank(None, Case((3,), options={"kernel": "flash3"}))
@@ -164,21 +167,26 @@ def test_cuda_flash_accepts_packed_documents():
     assert sdpa.FLASH.backward(q, q, q, q, result, options)[0].shape == q.shape
 
 
-def under_sdpa_backends(group, case, backends):
-    with sdpa_kernel(backends, set_priority=True):
+def under_sdpa_backend(group, case, backend, name):
+    with sdpa_kernel(backend):
+        assert name in str(
+            sw.explain(group=group, **case.arguments(case.local_inputs(group.rank())))
+        )
         return run_on_rank(group, case)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "backends",
+    ("backend", "kernel", "options"),
     [
-        [SDPBackend.FLASH_ATTENTION],
-        [SDPBackend.EFFICIENT_ATTENTION],
-        [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION],
+        (SDPBackend.FLASH_ATTENTION, sdpa.FLASH, {}),
+        (SDPBackend.FLASH_ATTENTION, sdpa.FLASH, {"cu_seqlens": [*range(0, 511, 37), 511]}),
+        (SDPBackend.EFFICIENT_ATTENTION, sdpa.EFFICIENT, {}),
+        (SDPBackend.CUDNN_ATTENTION, sdpa.CUDNN, {}),
     ],
 )
-def test_each_cuda_operator(cuda_ranks, backends):
-    options = {"is_causal": True, "chunks": sw.Pipeline(2, share_heads=True, first=1, last=1)}
-    case = Case((300, 211), 3, 1, 2, 64, dtype=torch.float16, device="cuda", options=options)
-    assert_matches(case, cuda_ranks(2).run(under_sdpa_backends, case, backends), tolerance=0.02)
+def test_each_cuda_operator(cuda_ranks, backend, kernel, options):
+    case = Case((301, 210), 3, 1, width=64, dtype=torch.float16, device="cuda", options=options)
+    case = case.but(is_causal=True, chunks=sw.Pipeline(2, share_heads=True, first=1, last=1))
+    results = cuda_ranks(2).run(under_sdpa_backend, case, backend, kernel.name)
+    assert_matches(case, results, tolerance=0.02)

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.importorskip("matplotlib")
+
 from benchmarks import link, measure, peers, suites, timeline, timing
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes

@@ -2,7 +2,10 @@
 
 from unittest import mock
 
+import pytest
 import torch
+
+pytest.importorskip("matplotlib")
 
 from benchmarks import collectives as benchmark
 

@@ -56,7 +56,7 @@ def test_bands_split_without_loss(native_windows):
         if low is not None and high is not None and low > high:
             continue
         band = Band(range(2, 2 + rows), range(1, 1 + keys), low, high)
-        pieces = split_for_kernel(band.crop(band.rows, band.keys), native_windows)
+        pieces = split_for_kernel(band.crop(band.rows, band.keys), Native(native_windows))
         assert sorted(pair for piece in pieces for pair in pairs(piece)) == pairs(band)
         assert band.area == len(pairs(band))
         for piece in pieces if native_windows else ():
@@ -173,3 +173,6 @@ def test_whole_documents_share_one_kernel_call():
         for packs in (False, True)
     ]
     assert calls == [128, 2]
+    many = problem(1, 3000, 1, documents=tuple(range(3001)))
+    packed = tiles_of(make_plan(many, sw.Pipeline(), 0, Native(documents=True)))
+    assert [len(tile.band.rows) for tile in packed] == [1024, 1024, 952]

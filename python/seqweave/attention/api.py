@@ -13,9 +13,8 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
-from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.norm_rope import NormRope
-from seqweave.attention.ops import through_ops
+from seqweave.attention.ops import fits_op, through_ops
 from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
 from seqweave.attention.passes import AttentionFunction
 from seqweave.compiling import between_graphs, is_watched
@@ -87,9 +86,7 @@ def attention(
         check,
         qk_transform,
     )
-    is_plain = callable(kernel) and not isinstance(kernel, Kernel)
-    fits_op = not is_plain and (qk_transform is None or isinstance(qk_transform, NormRope))
-    run = _as_op if fits_op and is_watched() else _eager
+    run = _as_op if is_watched() and fits_op(inputs, options) else _eager
     return run(inputs, options, resolve(group))
 
 

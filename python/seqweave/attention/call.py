@@ -1,5 +1,8 @@
 """From attention's arguments to a call that all ranks have agreed on and planned."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -10,7 +13,8 @@ from seqweave.agreement import agree, round_number
 from seqweave.attention import norm_rope
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
-from seqweave.attention.kernels.sdpa import default_kernel
+from seqweave.attention.kernels.plain import PlainKernel
+from seqweave.attention.kernels.sdpa import FLASH, MATH, default_kernel
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
@@ -76,7 +80,7 @@ def prepare(
         if kernel is not None:
             refuse_unsupported(kernel, demanded)
         lengths = _sharded_lengths(inputs, options, rank)
-    except (ValueError, TypeError) as error:
+    except Exception as error:  # whatever an odd argument raises, the peers must hear of it
         if agrees:
             agree(cast(ProcessGroup, group), "attention", {}, error=str(error))
         raise
@@ -91,31 +95,29 @@ def prepare(
     problem = _problem(inputs, options, sizes, key_sizes)
 
     q, k, v, mask = inputs[:4]
-    dtype, foreign = context.dtype, kernel is not None
-    kernel = kernel or default_kernel(q, v, dtype, mask, frozenset(demanded), problem.keys.total)
+    dtype, named = context.dtype, kernel
+    needs = frozenset(demanded)
+    if options.dropout_p:  # see `_setting`
+        needs |= {"backward", "mask_grad"} if _is_additive(mask) else {"backward"}
+    exact_mask = mask is None or mask.dtype in (torch.bool, dtype) or context.autocast
+    kernel = named or default_kernel(q, v, dtype, exact_mask, needs, problem.keys.total)
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
-    setting = _setting(problem, inputs, context, kernel if foreign else None, wire_dtype)
-    if isinstance(options.chunks, Pipeline):
-        pipeline = options.chunks
-    elif isinstance(options.chunks, int):
-        pipeline = cost.fixed_depth(options.chunks, problem, setting)
-    else:
-        pipeline = cost.choose(problem, machine_of(group, q.device, dtype), setting)
+    setting = _setting(problem, inputs, options, context, named, wire_dtype)
+    pipeline = _pipeline(
+        options.chunks, problem, setting, partial(machine_of, group, q.device, dtype)
+    )
     # A graph would replay the upload of the documents' boundaries from freed memory.
     capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    native = (
-        _native(kernel)._replace(documents=False)
-        if capturing or mask is not None
-        else _native(kernel)
-    )
+    native = _native(kernel, mask)
+    native = native._replace(documents=False) if capturing else native
     transform = options.qk_transform or norm_rope.NormRope()
     return Call(
         group,
         cached_plan(problem, pipeline, rank, native),
         setting,
         kernel,
-        foreign,
+        named is not None,
         q.device,
         dtype,
         wire_dtype,
@@ -130,27 +132,57 @@ def prepare(
     )
 
 
-def _native(kernel: Kernel) -> Native:
-    return Native("window" in kernel.abilities, "packed_documents" in kernel.abilities)
+def _is_additive(mask: Tensor | None) -> bool:
+    return mask is not None and mask.dtype != torch.bool
+
+
+def _native(kernel: Kernel, mask: Tensor | None) -> Native:
+    # Where a huge finite bias hides all of a tile's keys, its log-sum-exp cannot be merged: it
+    # loses the keys' count, and on CUDA it overflows.
+    return Native(
+        windows="window" in kernel.abilities,
+        documents="packed_documents" in kernel.abilities and mask is None,
+        merges="row_ranges" in kernel.abilities and not _is_additive(mask),
+    )
 
 
 def _setting(
     problem: Problem,
     inputs: Inputs[Tensor, Tensor | None],
+    options: Options,
     context: Context,
     named: Kernel | None,
     wire_dtype: torch.dtype,
 ) -> cost.Setting:
     """From agreed values only: ranks may run different SDPA operators, so the usual is assumed."""
     mask, item_bytes = inputs.attn_mask, context.dtype.itemsize
-    flash = inputs.q.is_cuda and item_bytes == 2 and mask is None
-    native = Native(flash, flash) if named is None else _native(named)
-    cuts_rows = named is None or "row_ranges" in named.abilities
-    # Where a huge finite bias hides all of a row's keys, log-sum-exps lose the keys' count.
-    cuts_keys = cuts_rows and (mask is None or mask.dtype == torch.bool)
-    calls = cost.rows_per_call(problem.pattern, native)
-    training = any(context.needs_grad)
-    return cost.Setting(item_bytes, wire_dtype.itemsize, training, cuts_rows, cuts_keys, calls)
+    usual = FLASH if inputs.q.is_cuda and item_bytes == 2 and mask is None else MATH
+    kernel = named or usual
+    native = _native(kernel, mask)
+    # Reentrant checkpointing runs a call without gradients and again with them. Random numbers
+    # come out the same only if the plan and the operator do.
+    is_random = options.dropout_p > 0 or isinstance(kernel, PlainKernel)
+    return cost.Setting(
+        item_bytes,
+        wire_dtype.itemsize,
+        training=any(context.needs_grad) and not is_random,
+        may_cut_rows="row_ranges" in kernel.abilities,
+        may_cut_keys=native.merges,
+        rows_per_call=cost.rows_per_call(problem.pattern, native),
+    )
+
+
+def _pipeline(
+    chunks: int | str | Pipeline,
+    problem: Problem,
+    setting: cost.Setting,
+    machine: Callable[[], cost.Machine],
+) -> Pipeline:
+    if isinstance(chunks, Pipeline):
+        return chunks if setting.may_cut_keys else replace(chunks, first=0)
+    if isinstance(chunks, int):
+        return cost.fixed_depth(chunks, problem, setting)
+    return cost.choose(problem, machine(), setting)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:

@@ -78,7 +78,7 @@ class Route:
         return q, k, v
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=32)
 def routes(
     plan: Plan, dtype: torch.dtype, wire_dtype: torch.dtype, grads: Flags | None = None
 ) -> dict[Message, Route]:

@@ -18,7 +18,7 @@ class LocalAttention:
     def __init__(self, call: Call, mask: Tensor | None) -> None:
         self._call = call
         self._kernel = call.kernel
-        self._masks = TileMasks(mask, call.dtype, call.device)
+        self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.dtype, call.device)
         self._uploaded: dict[tuple[int, ...], Documents] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:

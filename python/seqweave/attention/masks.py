@@ -28,14 +28,16 @@ def blind_rows(mask: Tensor, causal: bool, rows: int) -> Tensor:
 
 
 class TileMasks:
-    def __init__(self, mask: Tensor | None, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, mask: Tensor | None, learned: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._dtype = dtype
         self._device = device
         self._last_edges: tuple[Band, Tensor] | None = None
         if mask is not None:
             mask = four_dimensional(mask)
-            # An expanded key mask must not become S x S on its way to the kernel.
-            mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+            if not learned:  # an expanded key mask must not become S x S on its way to the kernel
+                mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
             if mask.shape[1] == 1:  # every chunk of heads would convert the same values
                 mask = self._additive(mask)
         self._mask = mask

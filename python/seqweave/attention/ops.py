@@ -18,6 +18,7 @@ from seqweave.attention.kernels.base import INSTANCES, Kernel
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
 from seqweave.attention.passes import (
+    final,
     flatten,
     read_by_backward,
     run_backward,
@@ -28,6 +29,38 @@ from seqweave.plan.steps import cached_plan
 from seqweave.plan.work import Pipeline
 
 _PIPELINE_FIELDS = [field.name for field in fields(Pipeline)]
+
+
+def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
+    """Whether the op can take these. If not, eager mode runs them or refuses them on all ranks."""
+
+    def integers(values: Any, *others: type) -> bool:
+        kinds = int, torch.SymInt, *others
+        return isinstance(values, (list, tuple, range)) and all(
+            isinstance(x, kinds) for x in values
+        )
+
+    number, absent = (int, float, torch.SymFloat), type(None)
+    lengths = options.cu_seqlens, options.sizes, options.key_sizes
+    transform = options.qk_transform
+    return (
+        all(isinstance(x, Tensor) and x.dim() == 4 for x in inputs[:3])
+        and all(
+            x is None or (isinstance(x, Tensor) and x.device == inputs.q.device) for x in inputs
+        )
+        and all(isinstance(x, (Tensor, absent)) or integers(x) for x in lengths)
+        and (options.window is None or integers(options.window, absent))
+        and integers(options.replicated)
+        and isinstance(options.scale, (*number, absent))
+        and isinstance(options.dropout_p, number)
+        and isinstance(options.kernel, (str, Kernel, absent))
+        and isinstance(options.chunks, (str, int, Pipeline))
+        and isinstance(options.wire_dtype, (torch.dtype, absent))
+        and (
+            transform is None
+            or (isinstance(transform, NormRope) and isinstance(transform.eps, number))
+        )
+    )
 
 
 def through_ops(
@@ -41,17 +74,12 @@ def through_ops(
     pipeline, transform = None, options.qk_transform or NormRope()
     if isinstance(chunks, Pipeline):
         pipeline = [int(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
-    # As tensors, lengths that change from step to step cause no recompilation.
-    cu_seqlens, sizes, key_sizes = [
-        None if values is None else torch.as_tensor(values, device="cpu")
-        for values in (options.cu_seqlens, options.sizes, options.key_sizes)
-    ]
+    lengths = options.cu_seqlens, options.sizes, options.key_sizes
     output: Tensor = torch.ops.seqweave.attention.default(
         *inputs,
         seed,
-        cu_seqlens,
-        sizes,
-        key_sizes,
+        *[x if isinstance(x, Tensor) else None for x in lengths],
+        *[None if x is None or isinstance(x, Tensor) else list(x) for x in lengths],
         compiling.group_name(group),
         bool(options.is_causal),
         options.scale,
@@ -64,7 +92,7 @@ def through_ops(
         chunks if isinstance(chunks, int) else None,
         pipeline,
         options.wire_dtype,
-        options.check,
+        bool(options.check),
         transform.eps,
         bool(transform.interleaved),
         context.dtype,
@@ -89,6 +117,9 @@ def _forward(
     cu_seqlens: Tensor | None,
     sizes: Tensor | None,
     key_sizes: Tensor | None,
+    cu_seqlens_list: Sequence[int] | None,
+    sizes_list: Sequence[int] | None,
+    key_sizes_list: Sequence[int] | None,
     group: str | None,
     is_causal: bool,
     scale: float | None,
@@ -115,13 +146,13 @@ def _forward(
         scale=scale,
         dropout_p=dropout_p,
         window=window,
-        cu_seqlens=cu_seqlens,
+        cu_seqlens=cu_seqlens_list if cu_seqlens is None else cu_seqlens,
         replicated=replicated,
         kernel=kernel,
         chunks=_pipeline(pipeline) if pipeline else chunks_name or chunks or 0,
         wire_dtype=wire_dtype,
-        sizes=sizes,
-        key_sizes=key_sizes,
+        sizes=sizes_list if sizes is None else sizes,
+        key_sizes=key_sizes_list if key_sizes is None else key_sizes,
         check=check,
         qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved),
     )
@@ -193,7 +224,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     templates = [grad.new_empty(0, *shape, dtype=dtype) for shape, dtype in ctx.likes]
     data, index, *inputs = ctx.saved_tensors
-    grads = iter(_backward(grad, data, index, inputs, templates))
+    with torch.no_grad():
+        needed = _backward(grad, data, index, inputs, templates)
+    grads = iter(final(needed))
     return *(next(grads) if need else None for need in ctx.needs_grad), *[None] * ctx.others
 
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from itertools import pairwise
+from numbers import Integral
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -57,6 +58,9 @@ class Options(NamedTuple):
         if not 0 <= self.dropout_p <= 1:
             raise ValueError(f"dropout_p must be between 0 and 1, got {self.dropout_p}")
         chunks = self.chunks
+        chunks = int(chunks) if isinstance(chunks, Integral) else chunks
+        if isinstance(self.scale, Tensor) and self.scale.requires_grad:
+            raise ValueError("scale gets no gradient; multiply q by a learned one instead")
         is_depth = isinstance(chunks, int) and chunks >= 1
         if not (is_depth or chunks == "auto" or isinstance(chunks, Pipeline)):
             raise ValueError(f'chunks must be "auto", a Pipeline or at least 1, got {chunks!r}')
@@ -66,6 +70,7 @@ class Options(NamedTuple):
             got = type(self.qk_transform).__name__
             raise ValueError(f"qk_transform must be a NormRope, got {got}")
         return self._replace(
+            chunks=chunks,
             is_causal=bool(self.is_causal),
             scale=None if self.scale is None else float(self.scale),
             dropout_p=float(self.dropout_p),

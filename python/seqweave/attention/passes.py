@@ -1,6 +1,6 @@
 """The schedule's two passes as eager autograd and the custom ops both run them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -132,10 +132,14 @@ class AttentionFunction(torch.autograd.Function):
         inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
         with torch.no_grad():
             grads = run_backward(ctx.call, saved, grad, inputs)
-        if torch.is_grad_enabled():
-            anchor = grad.new_empty(0, requires_grad=True)
-            return None, None, *(x if x is None else _Final.apply(anchor, x) for x in grads)
-        return None, None, *grads
+        return None, None, *final(grads)
+
+
+def final(grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Under create_graph=True, gradients that raise when they are differentiated again."""
+    if not torch.is_grad_enabled():
+        return grads
+    return [x if x is None else _Final.apply(x.new_empty(0, requires_grad=True), x) for x in grads]
 
 
 class _Final(torch.autograd.Function):

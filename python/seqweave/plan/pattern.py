@@ -15,6 +15,7 @@ class Native(NamedTuple):
 
     windows: bool = False
     documents: bool = False
+    merges: bool = True  # a row's keys may be spread over several calls
 
 
 class Band(NamedTuple):
@@ -70,15 +71,16 @@ class Band(NamedTuple):
         return before(self.keys.start) - before(self.keys.stop)
 
 
-def split_for_kernel(band: Band, native_windows: bool) -> list[Band]:
+def split_for_kernel(band: Band, native: Native) -> list[Band]:
     """Cut a cropped band into kernel calls.
 
-    With `native_windows`, each piece's bounds meet the rectangle's corners, which is the only form
+    With native windows, each piece's bounds meet the rectangle's corners, which is the only form
     that FlashAttention gets right at every aspect ratio. Without, a piece is a full rectangle, a
     causal square, or a strip of rows thin enough for an explicit mask.
     """
-    if band.low is not None and not native_windows:
-        width = len(band.keys) if band.high is None else band.high - band.low
+    needs_merge = band.high is not None and band.rows.start + band.high != band.keys.start
+    if not native.windows and (band.low is not None or (needs_merge and not native.merges)):
+        width = len(band.keys) if band.high is None or band.low is None else band.high - band.low
         step = strip_rows(width)
         return band.cut_rows(list(range(band.rows.start, band.rows.stop, step)))
     cuts = []
@@ -87,7 +89,7 @@ def split_for_kernel(band: Band, native_windows: bool) -> list[Band]:
     if band.high is not None:
         cuts.append(band.keys.stop - band.high)
     pieces = band.cut_rows(cuts)
-    if native_windows:
+    if native.windows:
         return pieces
     return [part for piece in pieces for part in _rectangle_and_square(piece)]
 

@@ -51,7 +51,7 @@ class Plan:
 
 
 # Bounded, so that lengths that change with every step hold no more than this.
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
     return make_plan(problem, pipeline, rank, native)
 

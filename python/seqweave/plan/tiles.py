@@ -9,6 +9,9 @@ from seqweave.plan.pattern import Band, Native, split_for_kernel
 from seqweave.plan.shards import locate, overlap
 from seqweave.plan.work import Problem
 
+# In one packed call. FlashAttention's grid and its backward's padding grow with each.
+MAX_DOCUMENTS = 1024
+
 
 class Region(NamedTuple):
     """Rows and heads within this rank's slab of a message."""
@@ -78,11 +81,13 @@ def _bands(
     for q_rows, out_rows, keys in product(*(m.slabs[rank].rows for m in (q, out, kv))):
         runs = [rows := overlap(q_rows, out_rows)]
         if packs and len(edges := pattern.whole_documents(overlap(rows, keys))) > 2:
-            span = range(edges[0], edges[-1])
-            yield Band(span, span, pattern.low, pattern.high), edges
-            runs = [range(rows.start, span.start), range(span.stop, rows.stop)]
+            for start in range(0, len(edges) - 1, MAX_DOCUMENTS):
+                some = edges[start : start + MAX_DOCUMENTS + 1]
+                span = range(some[0], some[-1])
+                yield Band(span, span, pattern.low, pattern.high), some
+            runs = [range(rows.start, edges[0]), range(edges[-1], rows.stop)]
         for band in (band for run in runs for band in pattern.bands(run, keys)):
-            yield from ((piece, ()) for piece in split_for_kernel(band, native.windows))
+            yield from ((piece, ()) for piece in split_for_kernel(band, native))
 
 
 def _region(message: Message, rank: int, rows: range, heads: range, field: str) -> Region:

@@ -57,7 +57,7 @@ class FusedKernel(Kernel):
     ) -> Gradients:
         tensors = [*self._padded(q, k, v, grad, result.out), cast(Tensor, result.lse)]
         if not q.is_cpu:  # GPU kernels assume these layouts, unchecked
-            tensors[3:] = [x.contiguous() for x in tensors[3:]]
+            tensors[3:] = [_aligned(x.contiguous()) for x in tensors[3:]]
         packed = options.documents is not None
         padded_q, padded_k, padded_v, grad, out, lse = (x[0] if packed else x for x in tensors)
         result = result._replace(out=out, lse=lse)
@@ -73,6 +73,10 @@ class FusedKernel(Kernel):
         # All are copied: beside an odd width, the others' rows are misaligned too.
         pairs = [(q, width), (k, width), *((value, value_width) for value in values)]
         return [F.pad(x, (0, to - x.shape[3])).contiguous() for x, to in pairs]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.storage_offset() * tensor.itemsize % 16 else tensor
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:

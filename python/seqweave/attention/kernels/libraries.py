@@ -77,18 +77,10 @@ class FlashAttention2(FusedKernel, LibraryKernel):
 class FlashAttention3(FusedKernel, LibraryKernel):
     name = "flash3"
     abilities = ABILITIES - {"mask", "mask_grad", "dropout"}
-    module = "flash_attn_interface"
+    module = "flash_attn_3._C"  # Its operators have kept their arguments; their wrappers have not.
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        out, lse, *_ = self.library._flash_attn_forward(
-            q,
-            k,
-            v,
-            softmax_scale=options.scale,
-            causal=options.causal,
-            **flash_window(options),
-            **flash_documents(options),
-        )
+        out, lse, *_ = self._operators.fwd(q, k, v, num_splits=1, **self._keywords(options))
         return KernelResult(out, lse)
 
     def run_backward(
@@ -100,19 +92,21 @@ class FlashAttention3(FusedKernel, LibraryKernel):
         result: KernelResult,
         options: KernelOptions,
     ) -> Sequence[Tensor]:
-        dq, dk, dv = empty_gradients(q, k, v)
-        self.library._flash_attn_backward(
-            *(grad, q, k, v, result.out, result.lse),
-            dq=dq,
-            dk=dk,
-            dv=dv,
-            softmax_scale=options.scale,
-            is_causal=options.causal,
+        grads = empty_gradients(q, k, v)
+        self._operators.bwd(
+            *(grad, q, k, v, result.out, result.lse, *grads),
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            **flash_window(options),
-            **flash_documents(options),
+            **self._keywords(options),
         )
-        return dq, dk, dv
+        return grads
+
+    @property
+    def _operators(self) -> Any:
+        return torch.ops.flash_attn_3
+
+    def _keywords(self, options: KernelOptions) -> dict[str, Any]:
+        plain = {"softmax_scale": options.scale, "is_causal": options.causal}
+        return plain | flash_window(options) | flash_documents(options)
 
 
 class SageAttention(LibraryKernel):

@@ -1,6 +1,7 @@
 """Any callable `f(q, k, v)` as a kernel, differentiated by its own autograd."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class PlainKernel(Kernel):
     abilities = frozenset({"backward", "value_width"})
 
     def __init__(self, function: Attention) -> None:
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = _name(function)
         self._function = function
         self._records = torch.is_grad_enabled()
 
@@ -85,6 +86,15 @@ class PlainKernel(Kernel):
             for x, dx in zip((q, k, v), grads, strict=True)
         )
         return dq, dk, dv, None
+
+
+def _name(function: Callable[..., Any]) -> str:
+    """With a partial's plain keywords, since ranks compare kernels by name."""
+    if not isinstance(function, partial):
+        return getattr(function, "__name__", type(function).__name__)
+    keywords = sorted(function.keywords.items())
+    plain = (f"{key}={value!r}" for key, value in keywords if isinstance(value, int | float | str))
+    return f"{_name(function.func)}({', '.join(plain)})"
 
 
 def _reaches_a_leaf(output: Node, entry: Node | None) -> bool:

@@ -194,13 +194,14 @@ def default_kernel(
     q: Tensor,
     v: Tensor,
     dtype: torch.dtype,
-    mask: Tensor | None,
+    exact_mask: bool,
     needs: frozenset[str],
     tokens: int,
 ) -> Kernel:
     """The fastest operator that `sdpa_kernel` allows and that has the abilities in `needs`.
 
-    Ranks may choose differently: the choice changes no message.
+    `exact_mask` says that any mask may be cast to `dtype`. Ranks may choose differently: the choice
+    changes no message.
     """
 
     def able(kernel: Kernel) -> bool:
@@ -220,11 +221,12 @@ def default_kernel(
         return MATH
     with torch.enable_grad():  # some head widths are supported in forward only
         flash, efficient = parameters(FLASH), parameters(EFFICIENT)
-        if able(FLASH) and backends.can_use_flash_attention(flash):
+        if needs <= CUDNN_WORK and backends.can_use_cudnn_attention(flash):
             choice = torch._fused_sdp_choice(flash.query, flash.key, flash.value)
-            prefers_cudnn = choice == SDPBackend.CUDNN_ATTENTION.value
-            return CUDNN if prefers_cudnn and needs <= CUDNN_WORK else FLASH
-        exact_mask = mask is None or mask.dtype in (torch.bool, dtype)
+            if choice == SDPBackend.CUDNN_ATTENTION.value:
+                return CUDNN
+        if able(FLASH) and backends.can_use_flash_attention(flash):
+            return FLASH
         if able(EFFICIENT) and exact_mask and backends.can_use_efficient_attention(efficient):
             return EFFICIENT
     return MATH
