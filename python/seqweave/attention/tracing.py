@@ -1,7 +1,7 @@
 """Names the schedule's steps for torch.profiler and Nsight Systems."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -9,12 +9,12 @@ import torch
 from torch._C._profiler import _RecordFunctionFast
 
 
-@contextmanager
-def traced(action: str, subject: str) -> Iterator[None]:
+def traced(action: str, subject: str) -> AbstractContextManager[object]:
     name = f"seqweave::{action} {subject}"
-    with _RecordFunctionFast(name):
-        if torch.cuda.is_initialized():
-            with torch.cuda.nvtx.range(name):
-                yield
-        else:
-            yield
+    return _with_nvtx(name) if torch.cuda.is_initialized() else _RecordFunctionFast(name)
+
+
+@contextmanager
+def _with_nvtx(name: str) -> Iterator[None]:
+    with _RecordFunctionFast(name), torch.cuda.nvtx.range(name):
+        yield

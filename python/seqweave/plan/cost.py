@@ -129,6 +129,7 @@ def slowest(
     return max(totals)
 
 
+@lru_cache(maxsize=16)
 def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     if problem.ranks == 1 or not problem.batch or not problem.pattern.area(problem.queries.total):
         return Pipeline()
@@ -171,6 +172,9 @@ def _typical(problem: Problem) -> Problem:
 def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     """Walk downhill, one kind of change at a time."""
     serial = slowest(problem, Pipeline(), machine, setting)
+    # Too little work to hide anything behind. The replay would count overheads as cover.
+    if serial.compute < 4 * (machine.call_overhead + machine.message_overhead):
+        return Pipeline()
 
     @cache
     def score(pipeline: Pipeline) -> float:
