@@ -244,3 +244,13 @@ def buffers_used(group):
 
 def test_an_outermost_dimension_is_not_copied(ranks):
     ranks(2).run(buffers_used)
+
+
+def _wait_outside_inference_mode(group):
+    with torch.inference_mode():
+        handle = sw.all_gather_async(torch.full((2, 1), group.rank()), 1, group)
+    assert handle.wait().tolist() == [[0, 1], [0, 1]]
+
+
+def test_a_handle_outlives_inference_mode(ranks):
+    ranks(2).run(_wait_outside_inference_mode)

@@ -300,3 +300,70 @@ def _own_plan(group):
 
 def test_a_plan_for_a_model_of_ones_own(ranks):
     ranks(3).run(_own_plan)
+
+
+class _Fickle(_Halved):
+    by_hand = False
+
+    def __call__(self, attn, x, *args):
+        return _ByHand()(attn, attn.to_q(x)) if self.by_hand else super().__call__(attn, x, *args)
+
+
+@torch.no_grad()
+def _every_call(group):
+    model, _, inputs = models.with_reference(group, models.wan)
+    model.set_attn_processor(processor := _Fickle())
+    model(**inputs)
+    processor.by_hand = True
+    with pytest.raises(ValueError, match="did not call scaled"):
+        model(**inputs)
+
+    model, reference, inputs = models.with_reference(group, models.ltx2)
+    inputs |= {"spatio_temporal_guidance_blocks": [0]}
+    models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+    model, reference, inputs = models.with_reference(group, models.flux)
+    skip = diffusers.LayerSkipConfig(
+        [0], "transformer_blocks", skip_attention=False, skip_attention_scores=True, skip_ff=False
+    )
+    for module in model, reference:
+        diffusers.hooks.apply_layer_skip(module, skip)
+    models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+
+
+def test_every_call_must_exchange_unless_guidance_skips_it(ranks):
+    ranks(2).run(_every_call)
+
+
+def _dropout(group):
+    from peft import LoraConfig
+
+    model, _, inputs = models.with_reference(group, models.wan)
+    before = torch.get_rng_state()
+    model(**inputs)
+    assert torch.equal(torch.get_rng_state(), before)
+    model.add_adapter(LoraConfig(lora_dropout=0.1, target_modules=["to_q"]))
+    for _ in range(3):  # Ranks whose generators had drifted would draw different inputs.
+        model(**models.wan_inputs())
+    before = torch.get_rng_state()
+    model.blocks[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(**inputs)
+    assert torch.equal(torch.get_rng_state(), before)
+
+    for target in "add_k_proj", "single_transformer_blocks.0.attn.to_q":
+        model, _, inputs = models.with_reference(group, models.flux)
+        model.add_adapter(LoraConfig(lora_dropout=0.5, target_modules=[target]))
+        with pytest.raises(ValueError, match=f"{target}.* may act on the text"):
+            model(**inputs)
+        model.eval()(**inputs)
+    model, _, inputs = models.with_reference(group, models.flux)
+    image = r"transformer_blocks\.\d\.(attn\.to_[qkv]|ff\.net\.2)"
+    model.add_adapter(LoraConfig(lora_dropout=0.5, init_lora_weights=False, target_modules=image))
+    texts = []
+    model.transformer_blocks[1].register_forward_hook(lambda m, args, out: texts.append(out[0]))
+    model(**inputs)
+    torch.testing.assert_close(*sw.all_gather(texts[0].detach()[None], 0, group))
+
+
+def test_dropout_keeps_generators_and_text_in_step(ranks):
+    ranks(2).run(_dropout)

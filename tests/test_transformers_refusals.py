@@ -120,3 +120,38 @@ def _bad_calls(group):
 
 def test_bad_calls(ranks):
     ranks(2).run(_bad_calls)
+
+
+def _faults_of_one_rank(group):
+    model, reference = pair(group)
+    for name, value in ("input_ids", 64), ("input_ids", -1), ("labels", 64), ("labels", -1):
+        inputs = labelled(1, 10) | {name: token_ids(1, 10)}
+        inputs[name][0, -1] = value
+        with pytest.raises(ValueError, match=f"{name} reach {value}, .* 0 to 63"):
+            model(**inputs)
+    for change, undo, message in (
+        (model.model.requires_grad_, True, "which parameters train"),
+        (model.model.layers[1].train, True, "training mode"),
+        (lambda on: setattr(model.model, "gradient_checkpointing", on), False, "checkpointing"),
+    ):
+        change(group.rank() == 0)
+        with pytest.raises(ValueError, match=message):
+            model(**padded())
+        change(undo)
+    assert_same_step(model, reference, group, padded())
+
+    for family, changes in ("gpt2", {}), ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 24}):
+        model = sw.parallelize(tiny(family, **changes), group)
+        model(token_ids(1, 64), position_ids=torch.arange(64)[None])
+        given = {"position_ids": torch.arange(65)[None]} if family == "opt" else {}
+        with pytest.raises(ValueError, match="position_ids reach 64"):
+            model(token_ids(1, 65), **given)
+    model.model.decoder.layerdrop = 0.5
+    inputs = {"input_ids": token_ids(1, 9), "position_ids": torch.arange(9)[None]}
+    with pytest.raises(ValueError, match="layerdrop"):
+        model(**inputs)
+    assert model.eval()(**inputs).logits.isfinite().all()
+
+
+def test_what_would_stop_one_rank_raises_on_all(ranks):
+    ranks(2).run(_faults_of_one_rank)

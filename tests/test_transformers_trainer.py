@@ -1,6 +1,8 @@
 """The stock Trainer on 2 data x 2 sequence ranks, against one process."""
 
 import os
+import pickle
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -66,11 +68,20 @@ def forget_accelerate():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@contextmanager
+def as_torchrun(world):
+    rank, size = str(world.rank()), str(world.size())
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    with mock.patch.dict(os.environ, names, OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1"):
+        try:
+            yield
+        finally:
+            forget_accelerate()
+
+
 def _train(world, folder, dataset, members):
     group, _ = dist.new_subgroups_by_enumeration(members)
-    rank, size = str(world.rank()), str(world.size())
-    as_torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    with mock.patch.dict(os.environ, as_torchrun, OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1"):
+    with as_torchrun(world):
         try:
             trainer = make_trainer(tiny(), folder, dataset, 2, ddp_backend="gloo")
             with pytest.raises(ValueError, match="parallelize"):
@@ -80,7 +91,6 @@ def _train(world, folder, dataset, members):
             assert trainer.get_total_train_batch_size(trainer.args) == 8
             return outcome(trainer)
         finally:
-            forget_accelerate()
             dist.destroy_process_group(group)
 
 
@@ -98,3 +108,44 @@ def test_trainer_follows_one_process(ranks, tmp_path, dataset, members):
     for result in results:
         for name, value in expected.items():
             assert_close(result[name], value)
+
+
+def _whole_terms(group, folder):
+    ids = token_ids(1, 11)[0]
+    classifier = {"auto": transformers.AutoModelForSequenceClassification}
+    for kind, labels, options in (
+        ({"family": "mixtral"}, ids, {}),
+        ({"family": "mixtral"}, ids, {"average_tokens_across_devices": False}),
+        (classifier, torch.tensor(1), {}),
+        ({}, ids, {"bf16": True}),
+    ):
+        expected = tiny(**kind)(input_ids=ids[None], labels=labels[None]).loss.item()
+        model, data = (
+            sw.parallelize(tiny(**kind), group),
+            [{"input_ids": ids, "labels": labels}] * 2,
+        )
+        with as_torchrun(group):
+            arguments = transformers.TrainingArguments(
+                folder,
+                max_steps=1,
+                learning_rate=0.0,
+                per_device_train_batch_size=1,
+                per_device_eval_batch_size=1,
+                save_strategy="no",
+                disable_tqdm=True,
+                use_cpu=True,
+                ddp_backend="gloo",
+                **options,
+            )
+            trainer = share_samples(transformers.Trainer(model, arguments, train_dataset=data))
+            losses = trainer.train().training_loss, trainer.evaluate(data)["eval_loss"]
+            assert losses == pytest.approx([expected] * 2, rel=2e-2 if arguments.bf16 else 1e-4)
+            trainer.accelerator.unwrap_model(sw.unparallelize(model), keep_fp32_wrapper=False)
+    # Mixed precision had wrapped the last model's forward.
+    copied = pickle.loads(pickle.dumps(model))
+    loss = copied(input_ids=ids[None], labels=labels[None]).loss
+    assert loss.item() == pytest.approx(expected)
+
+
+def test_losses_that_ignore_the_label_count_and_pickling_afterwards(ranks, tmp_path):
+    ranks(2).run(_whole_terms, tmp_path)

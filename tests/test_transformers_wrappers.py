@@ -159,3 +159,54 @@ def _copied(group):
 
 def test_deep_copy_is_a_model_of_its_own(ranks):
     ranks(2).run(_copied)
+
+
+def _randomness(group):
+    model, _ = pair(group)
+    before = torch.get_rng_state()
+    model(**labelled(1, 9))
+    assert torch.equal(torch.get_rng_state(), before)
+
+    model, rerun = (sw.parallelize(tiny("gpt2"), group) for _ in range(2))
+    rerun.gradient_checkpointing_enable()
+    for module in model, rerun:
+        module.lm_head = torch.nn.Sequential(torch.nn.Dropout(0.1), module.lm_head)
+        torch.manual_seed(0)
+        first, second = (module(**labelled(1, 9)).loss for _ in range(2))
+        assert first != second
+        (first + second).backward()
+        states = sw.all_gather(torch.get_rng_state()[None], 0, group)
+        assert torch.equal(*states)
+    for ours, theirs in zip(model.parameters(), rerun.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    model.transformer.h[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(**labelled(1, 9))
+    assert torch.equal(torch.get_rng_state(), states[0])
+
+    from transformers.integrations.neftune import activate_neftune
+
+    model, noise = sw.parallelize(tiny(), group), []
+    activate_neftune(model, 5.0)
+    embedding = model.get_input_embeddings()
+    embedding.register_forward_hook(lambda m, args, out: noise.append(out - m.weight[args[0]]))
+    model(**labelled(2, 40))
+    assert noise[0].abs().max().item() == pytest.approx(5 / (40 * 24) ** 0.5, rel=0.02)
+    assert not torch.allclose(*sw.all_gather(noise[0].detach()[None], 0, group), atol=1e-3)
+    assert embedding.neftune_noise_alpha == 5.0
+
+
+def test_dropout_and_neftune_keep_the_ranks_in_step(ranks):
+    ranks(2).run(_randomness)
+
+
+def _bare_config(group):
+    model = sw.parallelize(tiny(auto=transformers.AutoModel), group)
+    output = model(token_ids(1, 8))[0]
+    twin = transformers.AutoModel.from_config(model.config)
+    twin.load_state_dict(model.state_dict())
+    torch.testing.assert_close(output, twin(token_ids(1, 8))[0], rtol=0, atol=1e-4)
+
+
+def test_a_bare_decoders_config_builds_a_stock_model(ranks):
+    ranks(2).run(_bare_config)

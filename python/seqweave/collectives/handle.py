@@ -49,7 +49,11 @@ class Handle:
         if self._transfer is not None:
             self._transfer.wait()
             if self._then is not None:
-                self._then()
+                if self._output.is_inference() and not torch.is_inference_mode_enabled():
+                    with torch.inference_mode():  # Only there can the output be written.
+                        self._then()
+                else:
+                    self._then()
             self._transfer = self._then = None
         return self._output
 

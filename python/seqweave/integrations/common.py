@@ -61,11 +61,16 @@ class Split:
 
     @torch._disable_dynamo
     def agree_on_inputs(
-        self, operation: str, inputs: Mapping[str, Any], error: str | None = None
+        self,
+        operation: str,
+        inputs: Mapping[str, Any],
+        error: str | None = None,
+        model: nn.Module | None = None,
     ) -> None:
         """Raise the same ValueError on every rank if any has an `error`, or their `inputs` differ.
 
         `inputs` maps names to nests of tensors and plain values, which are compared bit for bit.
+        So are the settings of `model` that decide which exchanges it makes.
         This takes one header round, and waits for the device once.
         """
         if not self.check:
@@ -73,8 +78,9 @@ class Split:
                 raise ValueError(f"{operation}: {error}")
             return
         modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
+        settings = {} if model is None else _training_settings(model)
         try:
-            fields = fingerprints({**modes, **self.options, **inputs})
+            fields = fingerprints({**modes, **settings, **self.options, **inputs})
         except (RuntimeError, TypeError) as failure:
             fields, error = {}, error or f"the inputs cannot be compared between ranks: {failure}"
         try:
@@ -124,6 +130,17 @@ class _Text(str):
     """Appears in messages without quotes."""
 
     __repr__ = str.__str__
+
+
+def _training_settings(model: nn.Module) -> dict[str, str]:
+    modules = list(model.modules())
+    weights = (p for module in modules for p in module._parameters.values() if p is not None)
+    flags = {
+        "training mode": [module.training for module in modules],
+        "gradient checkpointing": [bool(vars(m).get("gradient_checkpointing")) for m in modules],
+        "which parameters train": [p.requires_grad for p in weights if torch.is_grad_enabled()],
+    }
+    return {name: f"{sum(x)} of {len(x)} (pattern {hash(tuple(x)):x})" for name, x in flags.items()}
 
 
 def _autocast_dtypes() -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from seqweave.integrations.common import Split
-from seqweave.integrations.diffusers.patching import Arguments, Patch
+from seqweave.integrations.diffusers.patching import Arguments, Patch, diffusers_hooks
 from seqweave.integrations.diffusers.plan import Call, SelfAttention
 
 CARRIED = "seqweave_tokens"  # the key of the token count in a plan's carrier
@@ -37,6 +37,7 @@ class Exchange(TorchFunctionMode):
         super().__init__()
         self.split, self.sizes, self.spec, self.caller = split, sizes, spec, caller
         self.key_masks, self.calls = key_masks, 0
+        self.projected = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -49,6 +50,8 @@ class Exchange(TorchFunctionMode):
                 )
             if kind == "self":
                 return self._sdpa(*args, **(kwargs or {}))
+        if func is F.linear:
+            self.projected = True
         if func is Tensor.unflatten:  # Dynamo cannot trace the method from inside a mode.
             func = torch.unflatten
         return func(*args, **(kwargs or {}))
@@ -109,6 +112,9 @@ class AttentionPatch(Patch):
         self.caller = type(getattr(module, "processor", module)).__name__
         self.key_masks = hasattr(module, "processor")
         self.known_callers = known_callers  # those that have been seen to call SDPA
+        hooks = diffusers_hooks(module)
+        self.is_cached = any(hook._is_stateful for hook in hooks)
+        self.is_skipped = any(type(hook).__name__ == "AttentionProcessorSkipHook" for hook in hooks)
         self.arguments = Arguments.of(module)
         self.replace(module, "forward", self.forward)
         is_hooked = getattr(self.original, "__func__", None) is not type(module).forward
@@ -134,13 +140,15 @@ class AttentionPatch(Patch):
         args, kwargs = self.arguments.passed(named, len(args))
         with exchange:
             output = self.original(*args, **kwargs)
-        # A cache may skip the attention, but anything else has attended within one shard.
-        if not exchange.calls and self.caller not in self.known_callers:
+        # A cache or skip-layer guidance may leave attention out. Anything else that did not call
+        # SDPA has attended within one shard.
+        from_cache = self.is_cached and not exchange.projected and self.caller in self.known_callers
+        if not (exchange.calls or from_cache or self.is_skipped or named.get("all_perturbed")):
             raise ValueError(
                 f"{self.caller} did not call scaled_dot_product_attention, so its tokens were not "
                 f"exchanged. {USE_SDPA}"
             )
-        if not torch.compiler.is_compiling():
+        if exchange.calls and not torch.compiler.is_compiling():
             self.known_callers.add(self.caller)
         return output
 

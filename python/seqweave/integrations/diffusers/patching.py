@@ -66,11 +66,6 @@ class Watch:
         self._modules = list(self._model.modules())
         self._seen = self._look()
 
-    def trainable(self) -> int:
-        """A number for which parameters need gradients, as that decides backward's exchanges."""
-        parameters = (p for module in self._modules for p in module._parameters.values())
-        return hash(tuple(p.requires_grad for p in parameters if p is not None))
-
     def _look(self) -> list[Any]:
         return [
             (

@@ -19,9 +19,16 @@ from seqweave.integrations.diffusers.exchange import (
 )
 from seqweave.integrations.diffusers.patching import Arguments, Patch, Watch, find
 from seqweave.integrations.diffusers.plan import Call, Plan, Rule, own_tokens
+from seqweave.integrations.randomness import Fork
 
 # diffusers' attention backends that go through scaled_dot_product_attention.
 _SDPA_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
+# A module that has a layer for the text alone gives these others only the split tokens.
+_WITHOUT_TEXT = {
+    "add_k_proj": ("to_q", "to_k", "to_v", "to_out"),
+    "ff_context": ("ff",),
+    "txt_mlp": ("img_mlp",),
+}
 
 
 class SplitTransformer:
@@ -33,7 +40,7 @@ class SplitTransformer:
 
     def __init__(self, model: nn.Module, split: Split, plan: Plan) -> None:
         self.model, self.split, self.plan = model, split, plan
-        self.running = False
+        self._fork: Fork | None = None
         self.total: int | None = None
         self._arguments = _checked_arguments(model, plan.inputs.get("", ()))
         self._attention: list[AttentionPatch] = []
@@ -44,6 +51,10 @@ class SplitTransformer:
         # Hooks, because offloading and caches replace `forward` and later put back what they found.
         split.add_pre_hook(model, self._begin)
         split.add_hook(model, self._end, always_call=True)
+
+    @property
+    def running(self) -> bool:
+        return self._fork is not None
 
     def _patch_layers(self, split: Split) -> None:
         model, plan = self.model, self.plan
@@ -79,20 +90,20 @@ class SplitTransformer:
         call, error = Call(model, dict(whole), self.split), None
         try:
             self._refresh()
+            if any(spec.text for spec in self.plan.attention.values()):
+                _refuse_dropout_on_text(model)
             self._cut(call)
         except Exception as failure:  # The other ranks must hear of it, whatever it is.
             error = str(failure) if isinstance(failure, ValueError) else repr(failure)
         settings = {
-            "training": model.training,
-            "gradient checkpointing": getattr(model, "gradient_checkpointing", False),
-            "which parameters train": torch.is_grad_enabled() and self._watch.trainable(),
             "attention layers": len(self._attention),
             "processors": ", ".join(sorted({patch.caller for patch in self._attention})),
             "cache": self._caches,
         }
         name = type(model).__name__
-        self.split.agree_on_inputs(name, {**settings, **whole}, error)
-        self.running, self.total = True, call.total
+        self.split.agree_on_inputs(name, {**settings, **whole}, error, model)
+        self._fork = Fork(model, self.split.rank)
+        self.total = call.total
         return self._arguments.passed(call.arguments, len(args))
 
     def _cut(self, call: Call) -> None:
@@ -106,8 +117,11 @@ class SplitTransformer:
             given = call.arguments.get(plan.carrier) or {}
             call.arguments[plan.carrier] = {**given, CARRIED: call.total}
 
-    def _end(self, *_: Any) -> None:
-        self.running = False
+    @torch._disable_dynamo
+    def _end(self, model: nn.Module, *call: Any) -> None:
+        fork, self._fork = self._fork, None
+        if fork is not None:
+            fork.join(succeeded=call[-1] is not None)  # After an error there is no output.
 
 
 class _InputPatch(Patch):
@@ -142,6 +156,20 @@ class _OutputPatch(Patch):
         if total is None:
             return all_gather(output, self.dim, group)
         return all_gather(output, self.dim, group, sizes=self.split.sizes(total), check=False)
+
+
+def _refuse_dropout_on_text(module: nn.Module, path: str = "") -> None:
+    if isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p:
+        raise ValueError(
+            f"the dropout {path[1:]} may act on the text, which joint attention needs to be equal "
+            "on all ranks, but each would draw its own mask. Set it to 0 (for a LoRA, "
+            "lora_dropout=0), or call model.eval()"
+        )
+    children = {name: child for name, child in module._modules.items() if child is not None}
+    safe = [name for text, names in _WITHOUT_TEXT.items() if text in children for name in names]
+    for name, child in children.items():
+        if name not in safe:
+            _refuse_dropout_on_text(child, f"{path}.{name}")
 
 
 def _checked_arguments(module: nn.Module, rules: Sequence[Rule]) -> Arguments:

@@ -16,6 +16,7 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.exchange import Exchange
 from seqweave.integrations.diffusers.patching import Arguments, Patch, Watch
 from seqweave.integrations.diffusers.plan import SelfAttention
+from seqweave.integrations.randomness import forked
 from seqweave.plan.shards import shard_sizes
 
 _ROWS = -2
@@ -47,19 +48,20 @@ class _Entry(Patch):
         self.replace(vae, name, self.enter)
 
     def enter(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model is not None:
-            self._agree(args, kwargs)
-        return self.original(*args, **kwargs)
+        if self.model is None:
+            return self.original(*args, **kwargs)
+        self._agree(args, kwargs)
+        with forked(self.model, self.split.rank):
+            return self.original(*args, **kwargs)
 
     @torch._disable_dynamo
     def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.watch.refresh()
         inputs = {
             **{key: x for key, x in vars(self.model).items() if key.startswith(("use_", "tile_"))},
-            "which parameters train": torch.is_grad_enabled() and self.watch.trainable(),
             **self.arguments.named(args, kwargs),
         }
-        self.split.agree_on_inputs(self.name, inputs)
+        self.split.agree_on_inputs(self.name, inputs, model=self.model)
 
 
 class _Rows(Patch):

@@ -1,19 +1,22 @@
 """Splits a text decoder: whole inputs go in, and its modules see this rank's tokens."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from seqweave.attention.api import attention
 from seqweave.attention.kernels.choice import named_kernel
 from seqweave.collectives import all_gather
 from seqweave.integrations.common import Split
+from seqweave.integrations.randomness import forked
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
+from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
 from seqweave.integrations.transformers.interfaces import ConfigView
 from seqweave.integrations.transformers.patch import (
     Forward,
@@ -45,6 +48,7 @@ class Request(NamedTuple):
 
     keep_split: int | None = None  # leave the last hidden state split, if this is the length
     alone: bool = False  # run without the other ranks
+    bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
 
 
 class Decoder(Forward):
@@ -57,8 +61,11 @@ class Decoder(Forward):
         self._counts_from_zero: bool | None = None  # without position_ids; None until rehearsed
         kernel = named_kernel(split.options["kernel"])
         self._takes_masks = kernel is None or "mask" in kernel.abilities
+        # Users read a model's config, so it is a view only during the forward. Layers keep theirs,
+        # because checkpointing reruns them later.
+        self._models = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
         for part in module.modules():
-            if isinstance(vars(part).get("config"), PreTrainedConfig):
+            if isinstance(vars(part).get("config"), PreTrainedConfig) and part not in self._models:
                 split.set_attribute(part, "config", ConfigView(part.config, self))
         for rope in length_dependent_ropes(module):
             _Rope(rope, self)
@@ -76,8 +83,8 @@ class Decoder(Forward):
     def run(self, inputs: Inputs) -> Any:
         request = self.request or Request()
         if self.request is None:
-            self.split.agree_on_inputs(type(self.module).__name__, inputs)
-        batch, length = self._check(inputs)
+            self.split.agree_on_inputs(type(self.module).__name__, inputs, model=self.module)
+        batch, length = self._check(inputs, request)
         if request.keep_split not in (None, length):
             refuse(self.module, f"it was given {length} tokens for the {request.keep_split} passed")
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
@@ -86,16 +93,17 @@ class Decoder(Forward):
             return as_asked(output, inputs, self.module)
 
         sizes = self.split.sizes(length)
-        output = self._run_with(
-            inputs, partial(self.split.attention, sizes=sizes), self.own(length)
-        )
+        with forked(self.module, self.split.rank):
+            output = self._run_with(
+                inputs, partial(self.split.attention, sizes=sizes), self.own(length)
+            )
         for name, value in list(output.items()):
             if name != "last_hidden_state" or request.keep_split is None:
                 output[name] = self._gathered(name, value, batch, sizes)
         return as_asked(output, inputs, self.module)
 
     @torch._disable_dynamo
-    def _check(self, inputs: Inputs) -> tuple[int, int]:
+    def _check(self, inputs: Inputs, request: Request) -> tuple[int, int]:
         """Refuse inputs that cannot be split. Give the batch size and the length."""
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
@@ -114,6 +122,10 @@ class Decoder(Forward):
                 f"{type(self.module).__name__} works out positions in a way of its own, "
                 "which needs the whole sequence: pass position_ids"
             )
+        if any(part.training and vars(part).get("layerdrop") for part in self._models):
+            refuse(self.module, "with layerdrop, ranks would skip different layers. Set it to 0")
+        if self.split.check:
+            check_bounds([*embedding_bounds(self.module, inputs, length), *request.bounds])
         return batch, length
 
     def _run_with(self, inputs: Inputs, attend: Attend, own: range | None = None) -> ModelOutput:
@@ -130,7 +142,18 @@ class Decoder(Forward):
             for name, dim in _TOKEN_DIMS.items():
                 if local.get(name) is not None:
                     local[name] = local[name].narrow(dim, own.start, len(own)).contiguous()
-        with holding(self, "tokens", tokens), holding(self, "positions", positions):
+        with (
+            holding(self, "tokens", tokens),
+            holding(self, "positions", positions),
+            ExitStack() as stack,
+        ):
+            for part in self._models:
+                stack.enter_context(holding(part, "config", ConfigView(part.config, self)))
+            embedding = self.module.get_input_embeddings()
+            if own is not None and (alpha := getattr(embedding, "neftune_noise_alpha", None)):
+                # NEFTune divides its noise by the root of the length that it sees.
+                alpha = alpha * (len(own) / length) ** 0.5
+                stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
             return self.__wrapped__(**local | {"use_cache": False, "return_dict": True})
 
     def _gathered(self, name: str, value: Any, batch: int, sizes: list[int]) -> Any:

@@ -1,6 +1,7 @@
 """The language-model head: the whole batch's loss or logits, from each rank's own tokens."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_gather, all_reduce
+from seqweave.integrations.randomness import forked
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.bounds import Bound
 from seqweave.integrations.transformers.decoder import Decoder, Request
 from seqweave.integrations.transformers.patch import (
     Forward,
@@ -48,7 +51,7 @@ class Head(Forward):
             self._rehearsed_loss = self.module.loss_function
 
     def run(self, inputs: Inputs) -> Any:
-        self.split.agree_on_inputs(type(self.module).__name__, inputs)
+        self.split.agree_on_inputs(type(self.module).__name__, inputs, model=self.module)
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
@@ -74,7 +77,9 @@ class Head(Forward):
         return self._takes_indices and is_row
 
     def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
-        with holding(self._decoder, "request", request):
+        is_split = request.keep_split is not None
+        randomness = forked(self.module, self.split.rank) if is_split else nullcontext()
+        with holding(self._decoder, "request", request), randomness:
             output: ModelOutput = self.__wrapped__(
                 **inputs | {"use_cache": False, "return_dict": True}
             )
@@ -101,6 +106,8 @@ class Head(Forward):
         count = inputs.get("num_items_in_batch")
         if count is None:
             count = (targets != ignored).sum()
+        classes = range(self.module.config.get_text_config().vocab_size)
+        bound = Bound("labels", targets.masked_fill(targets == ignored, 0), classes)
         own = self._decoder.own(length)
         targets = targets[:, own.start : own.stop].contiguous()
         # A mean over ranks, not a sum, so that a term that all hold whole, such as the experts'
@@ -110,7 +117,7 @@ class Head(Forward):
             "shift_labels": targets,
             "num_items_in_batch": count / self.split.size,
         }
-        output = self._run(inputs | part, Request(keep_split=length))
+        output = self._run(inputs | part, Request(keep_split=length, bounds=(bound,)))
         loss = all_reduce(output["loss"], self.split.group, op="mean", check=False)
         return type(output)(**{**output, "loss": loss, "logits": None})
 

@@ -37,7 +37,7 @@ class Forward:
 
     def _retire(self) -> None:
         # Mixed precision wraps the forward in turn, and then still calls this one.
-        self._active = False
+        self.__dict__ = {"__wrapped__": self.__wrapped__, "_active": False}
 
 
 def tokens_or_embeddings(inputs: Inputs) -> Tensor:

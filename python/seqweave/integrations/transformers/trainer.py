@@ -28,9 +28,6 @@ def share_samples(trainer: AnyTrainer) -> AnyTrainer:
 
 
 class _Groups:
-    # The loss needs no scaling of ours. Trainer counts each label once per rank of its group, and
-    # multiplies by all ranks rather than by the groups, and the two cancel.
-
     def __init__(self, trainer: Any) -> None:
         split = split_of(trainer.model)
         if split is None:
@@ -57,9 +54,12 @@ class _Groups:
         self._trainer, self._split = trainer, split
         self._count, self._index = len(groups), groups.index(own)
         self._stock = {}
-        for name in ("get_train_dataloader", "get_total_train_batch_size", "prediction_step"):
+        for name in ("get_train_dataloader", "_get_num_items_in_batch", "prediction_step"):
             self._stock[name] = getattr(trainer, name)
             setattr(trainer, name, getattr(self, name))
+        # Trainer divides its label count, loss scale and batch size by this many ranks, which
+        # it takes to hold the same batch.
+        trainer.get_tp_size = split.group.size
         self._stock["track"] = trainer._track_num_input_tokens
         trainer._track_num_input_tokens = self._count_tokens_once
 
@@ -68,8 +68,11 @@ class _Groups:
             loader: DataLoader[Any] = self._stock["get_train_dataloader"]()
         return loader
 
-    def get_total_train_batch_size(self, args: Any) -> int:
-        return int(self._stock["get_total_train_batch_size"](args)) // self._split.size
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        count = self._stock["_get_num_items_in_batch"](*args, **kwargs)
+        if count is None or self._trainer.args.average_tokens_across_devices:
+            return count
+        return count * self._split.size  # Trainer divides even a count that it has not summed.
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
