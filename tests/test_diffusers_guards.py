@@ -311,6 +311,8 @@ class _Fickle(_Halved):
 
 @torch.no_grad()
 def _every_call(group):
+    from diffusers.hooks.layer_skip import AttentionProcessorSkipHook, HookRegistry
+
     model, _, inputs = models.with_reference(group, models.wan)
     model.set_attn_processor(processor := _Fickle())
     model(**inputs)
@@ -321,12 +323,10 @@ def _every_call(group):
     model, reference, inputs = models.with_reference(group, models.ltx2)
     inputs |= {"spatio_temporal_guidance_blocks": [0]}
     models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
-    model, reference, inputs = models.with_reference(group, models.flux)
-    skip = diffusers.LayerSkipConfig(
-        [0], "transformer_blocks", skip_attention=False, skip_attention_scores=True, skip_ff=False
-    )
+    model, reference, inputs = models.with_reference(group, models.wan)
     for module in model, reference:
-        diffusers.hooks.apply_layer_skip(module, skip)
+        registry = HookRegistry.check_if_exists_or_initialize(module.blocks[0].attn1)
+        registry.register_hook(AttentionProcessorSkipHook(None, skip_attention_scores=True), "skip")
     models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
 
 
