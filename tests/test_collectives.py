@@ -131,6 +131,12 @@ def special_values(group):
     rank, nan = group.rank(), float("nan")
     x = torch.tensor([[nan, 1.0], [1.0, nan]][rank])
     assert all(sw.all_reduce(x, group, op=op).isnan().all() for op in REDUCTIONS)
+    ramp = torch.arange(100_000.0)  # large enough for the backend's own reduction
+    for op, sign in ("max", 1), ("min", -1):
+        own, expected = ramp * sign * rank, ramp * sign
+        torch.testing.assert_close(sw.all_reduce(own, group, op=op), expected)
+        own[rank], expected[:2] = nan, nan
+        torch.testing.assert_close(sw.all_reduce(own, group, op=op), expected, equal_nan=True)
     assert sw.all_reduce(torch.tensor(60000.0).half(), group, op="mean") == 60000
     z = torch.tensor([1j * (rank + 1)])
     assert sw.all_gather(z.conj(), 0, group).tolist() == [-1j, -2j]

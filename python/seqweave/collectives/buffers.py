@@ -39,8 +39,7 @@ class Cut(NamedTuple):
         if self.is_outermost:
             return dense(x)
         if self.is_even:
-            pieces = torch.unflatten(x, self.dim, (len(self.sizes), self.sizes[0]))
-            return dense(pieces.movedim(self.dim, 0))
+            return dense(self._stacked(x))
         buffer, places = self._buffer(x)
         torch.split_with_sizes_copy(x, self.sizes, self.dim, out=places)
         return buffer
@@ -49,13 +48,20 @@ class Cut(NamedTuple):
         """Where `output`'s pieces should arrive, and what then puts them in place."""
         if self.is_outermost:
             return output, None
-        buffer, pieces = self._buffer(output)
-        return buffer, partial(torch.cat, pieces, self.dim, out=output)
+        if self.is_even:
+            pieces = self._stacked(output)
+            buffer = torch.empty_like(pieces, memory_format=torch.contiguous_format)
+            return buffer, partial(pieces.copy_, buffer)
+        buffer, places = self._buffer(output)
+        return buffer, partial(torch.cat, places, self.dim, out=output)
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        """Even pieces along a new first dimension, in one torch call."""
+        strides = x.stride()
+        step = self.sizes[0] * strides[self.dim]
+        return x.as_strided((len(self.sizes), *self.shapes[0]), (step, *strides))
 
     def _buffer(self, like: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        if self.is_even:
-            buffer = like.new_empty((len(self.sizes), *self.shapes[0]))
-            return buffer, buffer.unbind()
         buffer = like.new_empty((like.numel(),))
         return buffer, tuple(map(Tensor.view, buffer.split_with_sizes(self.counts), self.shapes))
 

@@ -1,5 +1,6 @@
 """The collectives as linear maps between the ranks' tensors, each beside its adjoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -158,7 +159,26 @@ class Reduce(Move):
             output, op = torch.div(x, group.size(), out=self.empty_output(x)), "sum"
         else:
             output, op = x.clone(memory_format=torch.contiguous_format), self.op
-        return Handle(output, backend.transport().all_reduce(group, output, op))
+        transfer = backend.transport().all_reduce(group, output, op)
+        if op in ("max", "min") and x.is_floating_point():
+            return Handle(output, transfer, _nan_restorer(x, output, group))
+        return Handle(output, transfer)
+
+
+def _nan_restorer(x: Tensor, output: Tensor, group: ProcessGroup) -> Callable[[], object] | None:
+    """The backends' extremes lose NaNs. This asks, during the transfer, whether a rank has one."""
+
+    def on_any_rank(flags: Tensor) -> Tensor:
+        return (
+            backend.transport()
+            .all_reduce(group, dense(flags.view(torch.uint8)), "max")
+            .wait()
+            .bool()
+        )
+
+    if not on_any_rank(x.amax().isnan().unsqueeze(0)):
+        return None
+    return partial(output.masked_fill_, on_any_rank(x.isnan()), torch.nan)
 
 
 @dataclass(slots=True)

@@ -25,23 +25,30 @@ def all_reduce(x: Tensor, group: Group, *, op: str = "sum", check: bool = True) 
     """
     request = Request("all_reduce", check, op=op)
     peers = resolve_parallel(group)
-    if peers is None or op in ("sum", "mean") or not _needs_terms(x, op):
+    if peers is None or op in ("sum", "mean") or not _needs_terms(x, op, peers.size()):
         return dispatch.run(request, x, peers)
     dispatch.settle(request, x, peers)
     return _reduce_terms(x, op, peers, check and is_differentiated(x))
 
 
-def _needs_terms(x: Tensor, op: str) -> bool:
-    """The backends' maxima lose NaNs, they multiply no complex numbers, and give no gradient."""
+def _needs_terms(x: Tensor, op: str, ranks: int) -> bool:
+    """The backends multiply no complex numbers, give no gradient, and lose NaNs in extremes."""
     if not isinstance(x, Tensor):
         return False
-    return x.is_complex() or (is_differentiated(x) if op == "product" else x.is_floating_point())
+    if x.is_complex() or is_differentiated(x):
+        return True
+    # Looking for NaNs beside the backend's reduction takes a second round, and would stall a GPU.
+    return op != "product" and x.is_floating_point() and (not x.is_cpu or _is_small(x, ranks))
+
+
+def _is_small(x: Tensor, ranks: int) -> bool:
+    return x.numel() * x.element_size() * ranks <= _GATHERED_BYTES
 
 
 def _reduce_terms(x: Tensor, op: str, group: ProcessGroup, check: bool) -> Tensor:
     ranks = group.size()
     ones = [1] * ranks
-    if x.numel() * x.element_size() * ranks <= _GATHERED_BYTES:
+    if _is_small(x, ranks):
         return _fold(all_gather(x.unsqueeze(0), 0, group, sizes=ones, check=check), op)
     own = _fold(all_to_all(x.reshape(1, -1), 1, 0, group, sizes=ones, check=check), op)
     return all_gather(own, 0, group, sizes=shard_sizes(x.numel(), ranks), check=check).view(x.shape)
