@@ -73,7 +73,7 @@ class Explanation:
             return "set by chunks="
         if self.pipeline == Pipeline():
             return "the serial exchange: overlap would cost more in calls than it hides"
-        return "the best predicted time, with a small weight on memory"
+        return "the best predicted time, with a small allowance for saving memory"
 
 
 def _describe(chunk: Chunk, rows: int) -> str:

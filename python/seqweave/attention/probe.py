@@ -24,7 +24,7 @@ TYPICAL_CPU = Machine(
     lanes=1,
     lane_rows=None,
     call_overhead=2e-4,
-    message_overhead=6e-4,  # gloo's threads take turns with attention on the same cores
+    message_overhead=5e-4,  # gloo's threads take turns with attention on the same cores
     host_overhead=0,
 )
 TYPICAL_GPU = Machine(
@@ -80,38 +80,44 @@ def _link(group: ProcessGroup, device: torch.device) -> tuple[float, float]:
     """Bytes a second, and seconds of latency."""
     ranks, transport = group.size(), backend.transport()
 
-    def seconds(peer_bytes: int) -> float:
+    def times(peer_bytes: int) -> list[float]:
         counts = [0 if peer == group.rank() else peer_bytes for peer in range(ranks)]
         send, recv = torch.zeros(2, sum(counts), dtype=torch.uint8, device=device)
-        times = _times(
+        return _times(
             lambda: transport.all_to_all(group, recv, send, counts, counts).wait(), device
         )
-        return statistics.median(times)  # a rank that comes late sees a link that is too fast
 
     peer_bytes = (2**20 if device.type == "cpu" else 2**25) // (ranks - 1) // 16 * 16
-    latency, transfer = seconds(16), seconds(peer_bytes)
+    # Not the least for the transfer: a rank that comes late sees a link that is too fast.
+    latency, transfer = min(times(16)), statistics.median(times(peer_bytes))
     return peer_bytes * (ranks - 1) / max(transfer - latency, transfer / 2), latency
 
 
 def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
     """Operations a second, and how many lanes share them."""
+    clock = time.perf_counter
     if device.type == "cpu":
         lanes = torch.get_num_threads()
         shape = 1, lanes, 768, 64
+        clock = time.thread_time  # ranks that just woke each other often share a core for a while
     else:
         lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
         shape = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128)
     q = torch.full(shape, 0.1, dtype=dtype, device=device)
-    seconds = min(_times(lambda: F.scaled_dot_product_attention(q, q, q), device))
+    seconds = min(_times(lambda: F.scaled_dot_product_attention(q, q, q), device, clock))
     return 4 * q.numel() * shape[2] / seconds, lanes
 
 
-def _times(action: Callable[[], object], device: torch.device) -> list[float]:
+def _times(
+    action: Callable[[], object],
+    device: torch.device,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Of three runs, after one that pays for connections and warm-up."""
     times = []
     for _ in range(4):
-        start = time.perf_counter()
+        start = clock()
         action()
         torch.get_device_module(device).synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return times[1:]

@@ -14,8 +14,9 @@ from seqweave.plan.tiles import Tile
 from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
-# The share of time worth paying to hold only one chunk's buffers rather than all.
-MEMORY_WEIGHT = 0.025
+IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
+# Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
+MEMORY_PRICE = 1.04
 # A link's rate is measured roughly and then varies, so a pipeline must suit both of these.
 LINK_FACTORS = 0.85, 1.1
 
@@ -49,7 +50,7 @@ class Prediction(NamedTuple):
     seconds: float
     compute: float
     wire: float
-    memory: float  # peak elements in buffers
+    memory: float  # peak elements in flight
 
 
 def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = False) -> Prediction:
@@ -105,7 +106,7 @@ def _tile_seconds(tile: Tile, pieces: int, problem: Problem, machine: Machine) -
     items = heads * (-(-rows // machine.lane_rows) if machine.lane_rows else 1)
     # On average half the lanes idle through the last wave, and all but `items` through a lone one.
     busy = items / max(machine.lanes, items + (machine.lanes - 1) / 2)
-    return flops / machine.flops / busy
+    return flops / machine.flops / busy * (1 + IDLE_ROWS / rows)
 
 
 def slowest(
@@ -173,13 +174,14 @@ def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     """Walk downhill, one kind of change at a time."""
     serial = slowest(problem, Pipeline(), machine, setting)
     # Too little work to hide anything behind. The replay would count overheads as cover.
-    if serial.compute < 4 * (machine.call_overhead + machine.message_overhead):
+    if serial.compute < 6 * (machine.call_overhead + machine.message_overhead):
         return Pipeline()
 
     @cache
     def score(pipeline: Pipeline) -> float:
         predicted = slowest(problem, pipeline, machine, setting, LINK_FACTORS)
-        return predicted.seconds * (1 + MEMORY_WEIGHT * predicted.memory / max(1, serial.memory))
+        is_lean = setting.training or 2 * predicted.memory <= serial.memory
+        return predicted.seconds * (1 if is_lean else MEMORY_PRICE)
 
     best, previous = Pipeline(), None
     while best != previous:
