@@ -93,6 +93,7 @@ class Result:
     absent: dict[str, str]  # contenders that could not run, and why
     peak_bytes: dict[str, float] = field(default_factory=dict)
     predicted: float | None = None  # our seconds, by the cost model
+    both: Timing | None = None  # compute and wire at once, neither waiting for the other
 
     def __str__(self) -> str:
         return f"{self.case}: {self.direction}"

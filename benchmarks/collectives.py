@@ -1,6 +1,7 @@
 """Times each collective beside plain torch.distributed, and counts the halo's bytes."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -142,6 +143,9 @@ def main() -> None:
     if not link.is_private() and not (obstacle := obstacle or link.obstacle()):
         link.rerun_in_private_network()
 
+    # Otherwise gloo's polling thread preempts the one that holds its lock, and spins for
+    # milliseconds. Ranks inherit this, and it holds for both contenders.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     results = launch.run(measure, args.ranks, args.kib, args.repeats, args.seconds)
     if not launch.is_leader():
         return

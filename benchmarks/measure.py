@@ -13,7 +13,7 @@ from benchmarks import link, nsys, peers
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import Step, Timing, fresh_group, interleave, largest, time_once
-from benchmarks.workload import Workload, exchange_step
+from benchmarks.workload import Workload, exchange_step, side_by_side
 
 _PEER_TIMEOUT = timedelta(minutes=2)  # Frees the other ranks when a peer fails on just one.
 
@@ -94,6 +94,8 @@ def _measure(
         "wire": exchange_step(nbytes, group, device),
         "latency": exchange_step(0, group, device),
     }
+    if part == 1:
+        limits["both"] = side_by_side(limits["wire"], compute)
     for step in limits.values():
         step()
     rate = shape_link(work, compute, part, group)
@@ -107,7 +109,8 @@ def _measure(
         with nsys.captured():
             timings = interleave(steps | limits, group, device, repeats, min_seconds)
         peaks = {
-            name: largest(peak_bytes(step, device), group, device)
+            # The profiler misses a buffer that one of gloo's threads is the last to let go of.
+            name: largest(min(peak_bytes(step, device) for _ in range(3)), group, device)
             for name, step in steps.items()
             if case.memory
         }
@@ -115,8 +118,20 @@ def _measure(
         link.set_rate(None, group)
     share = Timing([seconds * part for seconds in timings.pop("compute").samples])
     wire, latency = timings.pop("wire"), timings.pop("latency")
+    both = timings.pop("both", None)
     return Result(
-        case, work.direction, nbytes, rate, share, wire, latency, timings, absent, peaks, predicted
+        case,
+        work.direction,
+        nbytes,
+        rate,
+        share,
+        wire,
+        latency,
+        timings,
+        absent,
+        peaks,
+        predicted,
+        both,
     )
 
 

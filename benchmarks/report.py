@@ -60,6 +60,7 @@ def table(result: Result) -> str:
         + (f"{'peak MiB':>10}" if result.peak_bytes else ""),
     ]
     alone = {"compute alone": result.compute, "wire alone": result.wire}
+    alone |= {"both at once": result.both} if result.both else {}
     for name, timing in (result.contenders | alone).items():
         line = f"  {name:16}{timing.median * 1e3:10.2f}{timing.spread:8.0%}"
         line += f"{timing.median / result.limit:9.2f}"

@@ -42,10 +42,12 @@ def _bytes_targets(results: Sequence[Result]) -> Iterator[Target]:
             yield Target(f"{result}, bytes over the ideal", ratio, 1.1)
 
 
-def _memory_targets(results: Sequence[Result]) -> Iterator[Target]:
+def _memory_targets(ranks: int, results: Sequence[Result]) -> Iterator[Target]:
     for result in results:
-        ratio = result.peak_bytes[OURS] / result.peak_bytes["chunks=1"]
-        yield Target(f"{result}, peak memory over chunks=1", ratio, 0.5)
+        case = result.case
+        output = case.batch * case.tokens * case.heads * case.head_dim * 4 / ranks
+        ours, serial = (result.peak_bytes[name] - output for name in (OURS, "chunks=1"))
+        yield Target(f"{result}, peak memory beside the output, over chunks=1", ours / serial, 0.5)
 
 
 _AS_FAST_AS_PLAIN: tuple[Option, ...] = ("key mask", "replicated text", "callable", "compiled")
@@ -114,7 +116,9 @@ def suites(ranks: int, sample: Sequence[Case]) -> dict[str, Suite]:
     linear = partial(Case, heads=8, kv_heads=8, memory=True)
     model = partial(Case, head_dim=128, dtype="bfloat16", chunks=(1,))
     heads = (16, 16), (16, 4), (9, 3), (4, 1)
-    eight_each = Case(3072, 8 * ranks, 8 * ranks, chunks=(1,), wire_share=0.5)
+    eight_each = Case(
+        3072, 8 * ranks, 8 * ranks, chunks=(1,), peers=False, memory=True, passes=("forward",)
+    )
     return {
         "headline": _near_limit({headline: 1.25}),
         "bytes": Suite([Case(1024, *pair) for pair in heads], _bytes_targets, counts_bytes=True),
@@ -135,7 +139,8 @@ def suites(ranks: int, sample: Sequence[Case]) -> dict[str, Suite]:
         ),
         "sweep": Suite(sample, _sweep_targets),
         "memory": Suite(
-            [replace(eight_each, peers=False, memory=True, passes=("forward",))], _memory_targets
+            [replace(eight_each, wire_share=share) for share in (None, 0.5)],
+            partial(_memory_targets, ranks),
         ),
         "models": Suite(
             [

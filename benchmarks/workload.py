@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,6 +23,17 @@ def exchange_step(nbytes: int, group: dist.ProcessGroup, device: torch.device) -
     splits[group.rank()] = 0
     sent, received = torch.zeros(2, sum(splits), dtype=torch.uint8, device=device)
     return partial(dist.all_to_all_single, received, sent, splits, splits, group)
+
+
+def side_by_side(exchange: Step, compute: Step) -> Step:
+    """The limit's two halves at once and with no dependence: the best that any overlap can do."""
+
+    def step() -> None:
+        transfer: Any = partial(exchange, async_op=True)()
+        compute()
+        transfer.wait()
+
+    return step
 
 
 class Workload:
@@ -111,6 +123,7 @@ class Workload:
         found: dict[str, Attention] = {OURS: ours}
         found |= {f"chunks={depth}": partial(ours, chunks=depth) for depth in case.chunks}
         if case.option == "compiled":
+            torch._functorch.config.donated_buffer = False  # Backward is run many times.
             return {name: torch.compile(f, fullgraph=True) for name, f in found.items()}
         if case.option is None:
             found["serial"] = partial(
