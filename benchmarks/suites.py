@@ -1,5 +1,6 @@
 """Named sets of cases, and the targets that their results should meet."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -90,14 +91,16 @@ def _sweep_targets(results: Sequence[Result]) -> Iterator[Target]:
 
 
 def sample_cases(seed: int, count: int, max_gflop: float) -> list[Case]:
-    """Random shapes whose forward pass takes at most `max_gflop`."""
+    """Random shapes of rising length, whose forward pass takes at most `max_gflop`."""
     rng = random.Random(seed)
+    longest = min(32768, math.sqrt(max_gflop * 1e9 / Case(1, 1, 1, causal=True).forward_flop))
     cases: list[Case] = []
     while len(cases) < count:
         heads = rng.choice([1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32, 40])
         divisors = [n for n in range(1, heads + 1) if heads % n == 0]
+        place = (len(cases) + rng.random()) / count
         case = Case(
-            tokens=8 * round(2 ** rng.uniform(5, 12)),
+            tokens=8 * round(32 * (longest / 256) ** place),
             heads=heads,
             kv_heads=rng.choice([heads, rng.choice(divisors)]),
             batch=rng.choice([1, 4]),

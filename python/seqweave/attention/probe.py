@@ -4,6 +4,7 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -71,8 +72,8 @@ def _measure(
         )
     # Selective checkpointing must not record calls that its rerun will not make.
     with _disable_current_modes(), sdpa_kernel(_ALL_BACKENDS):
-        own = [*_link(group, device), *_kernel(device, dtype)]
-    link, latency, flops, lanes = map(min, zip(*share(group, own), strict=True))
+        own = [*_kernel(device, dtype), *_link(group, device)]
+    flops, lanes, link, latency = map(min, zip(*share(group, own), strict=True))
     return typical._replace(flops=flops, link=link, latency=latency, lanes=lanes)
 
 
@@ -104,7 +105,9 @@ def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
         lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
         shape = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128)
     q = torch.full(shape, 0.1, dtype=dtype, device=device)
-    seconds = min(_times(lambda: F.scaled_dot_product_attention(q, q, q), device, clock))
+    attend = partial(F.scaled_dot_product_attention, q, q, q)
+    # A core that was idle takes several runs to reach its speed.
+    seconds = min(min(_times(attend, device, clock)) for _ in range(4))
     return 4 * q.numel() * shape[2] / seconds, lanes
 
 

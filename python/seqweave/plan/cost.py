@@ -16,7 +16,7 @@ from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
 IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
 # Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
-MEMORY_PRICE = 1.04
+MEMORY_PRICE = 1.05
 # A link's rate is measured roughly and then varies, so a pipeline must suit both of these.
 LINK_FACTORS = 0.85, 1.1
 
@@ -173,8 +173,9 @@ def _typical(problem: Problem) -> Problem:
 def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     """Walk downhill, one kind of change at a time."""
     serial = slowest(problem, Pipeline(), machine, setting)
-    # Too little work to hide anything behind. The replay would count overheads as cover.
-    if serial.compute < 6 * (machine.call_overhead + machine.message_overhead):
+    # A gain of a few messages' overhead is within the model's error, and is seldom seen.
+    least_gain = 5 * machine.message_overhead * (1 + setting.training)
+    if serial.seconds < least_gain:
         return Pipeline()
 
     @cache
@@ -188,7 +189,7 @@ def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
         previous = best
         for moves in _depths, _edges, _lookaheads:
             best = min((best, *moves(best, problem, setting)), key=score)
-    return best
+    return best if score(best) < score(Pipeline()) - least_gain else Pipeline()
 
 
 def _depths(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
