@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from seqweave.plan.messages import Message
 from seqweave.plan.pattern import Native, Pattern, strip_rows
-from seqweave.plan.shards import Sharding, count, shard_sizes
+from seqweave.plan.shards import Sharding, shard_sizes
 from seqweave.plan.steps import Attend, Plan, Start, make_plan
 from seqweave.plan.tiles import Tile
 from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
@@ -73,7 +73,7 @@ def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = Fal
                 calls += weight
             continue
         message = step.message
-        size = _slab_elements(message, plan)
+        size = message.elements(message.slabs[plan.rank].rows, plan.rank, problem)
         starting = isinstance(step, Start) != backward
         held += size if starting else -size
         peak = max(peak, held)
@@ -90,12 +90,6 @@ def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = Fal
             arrives[message] = link_free = max(link_free, clock + machine.latency) + seconds
             wire += seconds
     return Prediction(max(clock, calls * machine.host_overhead), compute, wire, peak)
-
-
-def _slab_elements(message: Message, plan: Plan) -> int:
-    slab, (q, k, v) = message.slabs[plan.rank], plan.problem.widths
-    width = len(slab.q_heads) * (q if message.inbound else v) + len(slab.kv_heads) * (k + v)
-    return count(slab.rows) * plan.problem.batch * width
 
 
 def _tile_seconds(tile: Tile, pieces: int, problem: Problem, machine: Machine) -> float:

@@ -63,14 +63,17 @@ class Message:
             for owner in range(len(self.slabs))
         ]
 
+    def elements(self, rows: Rows, worker: int, problem: Problem) -> int:
+        """In some `rows` of `worker`'s slab."""
+        slab, (q, k, v) = self.slabs[worker], problem.widths
+        width = len(slab.q_heads) * (q if self.inbound else v) + len(slab.kv_heads) * (k + v)
+        return count(rows) * problem.batch * width
+
     def traffic(self, rank: int, problem: Problem) -> tuple[int, int]:
         """Elements that cross the link for `rank`, as an owner and as a worker."""
-        q, k, v = problem.widths
 
         def elements(owner: int, worker: int) -> int:
-            slab = self.slabs[worker]
-            width = len(slab.q_heads) * (q if self.inbound else v) + len(slab.kv_heads) * (k + v)
-            return count(self.between(owner, worker)) * problem.batch * width
+            return self.elements(self.between(owner, worker), worker, problem)
 
         peers = [peer for peer in range(len(self.slabs)) if peer != rank]
         return sum(elements(rank, p) for p in peers), sum(elements(p, rank) for p in peers)
