@@ -21,6 +21,7 @@ from seqweave.collectives import (
 from seqweave.integrations.api import parallelize, unparallelize
 from seqweave.plan.shards import shard_sizes
 from seqweave.plan.work import Pipeline
+from seqweave.randomness import rank_randomness
 
 __all__ = [
     "Handle",
@@ -41,6 +42,7 @@ __all__ = [
     "global_mean",
     "halo_pad",
     "parallelize",
+    "rank_randomness",
     "reduce_scatter",
     "reduce_scatter_async",
     "shard",
