@@ -1,16 +1,18 @@
 import gc
 import os
 import signal
+import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from seqweave import agreement
-from seqweave.agreement import agree, round_number, share
 from seqweave.group import resolve
 from seqweave.launch import RankError
+from seqweave.ranks import peers
+from seqweave.ranks.agreement import agree, round_number, share
 
 
 def _lengths(group):
@@ -141,10 +143,10 @@ def test_side_groups_survive_a_reused_name_and_leak_no_sockets(throwaway_ranks):
 def _destroy_a_group(group):
     pair = dist.new_group([0, 1])
     agree(pair, "op", {})
-    alive = len(agreement._side_groups)
+    alive = len(peers.KNOWN)
     dist.destroy_process_group(pair)
     del pair
-    return alive, len(agreement._side_groups)
+    return alive, len(peers.KNOWN)
 
 
 def test_a_side_group_ends_with_its_group(throwaway_ranks):
@@ -171,6 +173,17 @@ def _call_alone(group):
         with pytest.raises(RuntimeError, match="GLOO_SOCKET_IFNAME"):
             agree(group, "op", {})
     return group.rank()
+
+
+def _late_after_a_new_timeout(group):
+    agree(group, "op", {})
+    group.set_timeout(timedelta(seconds=30))
+    time.sleep(3 * group.rank())
+    return agree(group, "op", {}, [group.rank()])
+
+
+def test_the_side_group_follows_the_groups_timeout(throwaway_ranks):
+    assert throwaway_ranks(2, group_timeout=2).run(_late_after_a_new_timeout) == [[(0,), (1,)]] * 2
 
 
 def test_connecting_inherits_the_groups_timeout(throwaway_ranks):

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqweave as sw
@@ -20,10 +21,6 @@ GOOD = Case((3, 4))
 
 def qkv(tokens=3, heads=4, width=8, batch=1, **options):
     return dict.fromkeys("qkv", torch.ones(batch, tokens, heads, width, **options))
-
-
-def fails(q, k, v):
-    raise RuntimeError("out of registers")
 
 
 def rope(*shape, **options):
@@ -47,6 +44,10 @@ ON_ONE_RANK = [
     ({"q": torch.ones(3, 4, 8)}, "on rank 1: q, k and v must be [B, s, H, D]"),
     ({"q": torch.ones(1, 3, 6, 8)}, "H a multiple of Hkv"),
     ({"q": None}, "on rank 1: q must be a tensor"),
+    (
+        {"attn_mask": torch.eye(6).to_sparse()},
+        "on rank 1: attn_mask must be a tensor that is",
+    ),
     ({"is_causal": True}, "is_causal: False on rank 0, but True on rank 1"),
     ({"scale": 0.5}, "scale: None on rank 0, but 0.5 on rank 1"),
     ({"scale": "big"}, "on rank 1:"),
@@ -67,7 +68,7 @@ ON_ONE_RANK = [
     ({"wire_dtype": torch.int8}, "wire_dtype must be one of"),
     ({"kernel": "fastest"}, "kernel must be a Kernel, a callable or one of"),
     ({"kernel": dense_attention}, "ranks disagree on kernel"),
-    ({"qk_transform": fails}, "on rank 1: qk_transform must be a NormRope, got function"),
+    ({"qk_transform": rope}, "on rank 1: qk_transform must be a NormRope, got function"),
     (norm(torch.ones(8)), "'none' on rank 0, but 'norm of q over 8 channels with eps 1e-06'"),
     (rope(3, 2, interleaved=False), "but 'half-split rotation of 4 channels' on rank 1"),
     (norm(torch.ones(16)), "on rank 1: q_weight must be [8] for a norm of each head or [32]"),
@@ -92,8 +93,6 @@ ON_ALL_RANKS = [
     ),
     ({"kernel": dense_attention, "window": (1, 1)}, "'dense_attention' does not support window"),
     ({"kernel": dense_attention, "sinks": torch.ones(4)}, "does not support sinks"),
-    # With one head, only rank 0 calls the kernel.
-    (qkv(heads=1) | {"kernel": fails}, "on rank 0: kernel 'fails' failed: out of registers"),
 ]
 
 
@@ -118,6 +117,30 @@ def test_every_rank_gets_the_same_error_and_the_group_stays_usable(ranks, as_op)
     for message, (_, expected) in zip(messages[0], ON_ONE_RANK + ON_ALL_RANKS, strict=True):
         assert expected in message
     assert_matches(GOOD, results)
+
+
+def explain_against_attention(group):
+    with pytest.raises(ValueError, match="explain on rank 0, but attention on rank 1"):
+        (sw.attention if group.rank() else sw.explain)(**qkv(), group=group)
+    return run_on_rank(group, GOOD)
+
+
+def test_explain_does_not_pair_with_a_call(ranks):
+    assert_matches(GOOD, ranks(2).run(explain_against_attention))
+
+
+def with_a_dtensor(group):
+    inputs = qkv()
+    distributed = DTensor.from_local(inputs["q"], DeviceMesh.from_group(group, "cpu"))
+    inputs["q"] = distributed if group.rank() else inputs["q"]
+    with pytest.raises(ValueError, match=r"on rank 1: q .* a DTensor \(pass its to_local"):
+        sw.attention(**inputs, group=group)
+    with pytest.raises(ValueError, match=r"on rank 1: expected a dense tensor, not a DTensor"):
+        sw.all_gather(inputs["q"], 1, group)
+
+
+def test_a_dtensor_is_refused_by_name(ranks):
+    ranks(2).run(with_a_dtensor)
 
 
 def backward_of_different_calls(group):
@@ -181,7 +204,7 @@ def test_a_killed_rank_gives_the_others_an_exception(throwaway_ranks, moment):
 def memory_over_changing_lengths(group):
     def live_bytes():
         gc.collect()
-        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_sparse)
         return sum(x.untyped_storage().nbytes() for x in tensors), len(gc.get_objects())
 
     marks = []

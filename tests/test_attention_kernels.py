@@ -168,7 +168,7 @@ def test_cuda_flash_accepts_packed_documents():
 
 
 def under_sdpa_backend(group, case, backend, name):
-    with sdpa_kernel(backend):
+    with sdpa_kernel(getattr(SDPBackend, backend)):
         assert name in str(
             sw.explain(group=group, **case.arguments(case.local_inputs(group.rank())))
         )
@@ -188,5 +188,5 @@ def under_sdpa_backend(group, case, backend, name):
 def test_each_cuda_operator(cuda_ranks, backend, kernel, options):
     case = Case((301, 210), 3, 1, width=64, dtype=torch.float16, device="cuda", options=options)
     case = case.but(is_causal=True, chunks=sw.Pipeline(2, share_heads=True, first=1, last=1))
-    results = cuda_ranks(2).run(under_sdpa_backend, case, backend, kernel.name)
+    results = cuda_ranks(2).run(under_sdpa_backend, case, backend.name, kernel.name)
     assert_matches(case, results, tolerance=0.02)

@@ -260,3 +260,25 @@ def _wait_outside_inference_mode(group):
 
 def test_a_handle_outlives_inference_mode(ranks):
     ranks(2).run(_wait_outside_inference_mode)
+
+
+def uneven_cuts_of_permuted_tensors(group, device):
+    rank = group.rank()
+    wholes = [torch.arange(240.0, device=device).view(2, 6, 5, 4) + r for r in range(2)]
+    layouts = (
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+    )
+    for laid_out in layouts:
+        mine, pieces = laid_out(wholes[rank]), [x.tensor_split(2, 2)[rank] for x in wholes]
+        torch.testing.assert_close(sw.all_to_all(mine, 2, 3, group), torch.cat(pieces, 3))
+        torch.testing.assert_close(sw.reduce_scatter(mine, 2, group), sum(pieces))
+    only_rank_0 = wholes[0][:, : 0 if rank else 6]
+    expected = wholes[0].tensor_split(2, 2)[rank]
+    torch.testing.assert_close(sw.all_to_all(only_rank_0, 2, 1, group), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_uneven_cuts_of_permuted_and_empty_tensors(request, device):
+    pool = request.getfixturevalue("ranks" if device == "cpu" else "cuda_ranks")
+    pool(2).run(uneven_cuts_of_permuted_tensors, device)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import seqweave as sw
 from collective_cases import Case, Spy, assert_matches, derivatives, run_on_rank
-from seqweave.agreement import round_number
+from seqweave.ranks.agreement import round_number
 from seqweave_ops import backend
 
 UNEVEN, EVEN = [(2, 3, 5), (2, 2, 5)], [(2, 3, 5)] * 2

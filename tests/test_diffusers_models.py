@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import seqweave as sw
-from seqweave.agreement import round_number
 from seqweave.integrations.diffusers import PLANS
+from seqweave.ranks.agreement import round_number
 
 models = pytest.importorskip("diffusers_models")
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import seqweave as sw
-from seqweave.agreement import round_number
 from seqweave.integrations.api import split_of
+from seqweave.ranks.agreement import round_number
 
 models = pytest.importorskip("diffusers_models")
 diffusers = pytest.importorskip("diffusers")

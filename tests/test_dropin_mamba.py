@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from dropin_cases import check_map, check_one_loss, draw, interleaved_pair, same
-from seqweave.agreement import share
 from seqweave.dropin import mamba
+from seqweave.ranks.agreement import share
 
 
 def raw(group):

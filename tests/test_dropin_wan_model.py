@@ -10,8 +10,8 @@ import torch
 
 import seqweave as sw
 from dropin_cases import draw
-from seqweave.agreement import round_number
 from seqweave.dropin import diffsynth as usp
+from seqweave.ranks.agreement import round_number
 from test_dropin_diffsynth import with_usp
 
 pytest.importorskip("diffsynth")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from commands import TORCHRUN, python
 from seqweave import launch
-from seqweave.agreement import share
+from seqweave.ranks.agreement import share
 
 
 def _add_ranks(group, device, start):

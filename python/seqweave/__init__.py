@@ -22,13 +22,17 @@ from seqweave.integrations.api import parallelize, unparallelize
 from seqweave.plan.shards import shard_sizes
 from seqweave.plan.work import Pipeline
 from seqweave.randomness import rank_randomness
+from seqweave.ranks.errors import GroupLostError, PeerError
+from seqweave.ranks.failures import fail_together
 
 __all__ = [
+    "GroupLostError",
     "Handle",
     "Kernel",
     "KernelOptions",
     "KernelResult",
     "NormRope",
+    "PeerError",
     "Pipeline",
     "all_gather",
     "all_gather_async",
@@ -39,6 +43,7 @@ __all__ = [
     "average_grads",
     "broadcast",
     "explain",
+    "fail_together",
     "global_mean",
     "halo_pad",
     "parallelize",

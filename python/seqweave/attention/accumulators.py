@@ -49,7 +49,8 @@ class OutputSlab:
         """A sink is one more key, with the given logit and a value of zero."""
         out, lse = self._contents()
         if sinks is not None and lse is not None:
-            sinks = sinks.to(lse.dtype).clamp(min=torch.finfo(lse.dtype).min)
+            # Finite, so that a row with neither keys nor a sink comes out as zeros.
+            sinks, lse = sinks.to(lse.dtype), lse.clamp(min=torch.finfo(lse.dtype).min)
             out = out * torch.sigmoid(lse - sinks).unsqueeze(-1)
             lse = torch.logaddexp(lse, sinks)
         return out.to(self._route.slab.dtype), lse

@@ -20,6 +20,7 @@ from seqweave.attention.passes import AttentionFunction
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
 from seqweave.plan.work import Pipeline
+from seqweave.ranks.failures import guard
 
 
 def attention(
@@ -69,6 +70,7 @@ def attention(
 
     Raises:
         ValueError: on every rank, if any rank's arguments are bad or the ranks disagree.
+        PeerError: if another rank fails, which raises its own exception.
     """
     inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(qk_transform))
     options = Options(
@@ -101,10 +103,12 @@ def explain(
     **keywords: Any,
 ) -> Explanation:
     """The plan that `attention` would follow with the same arguments. Every rank must call it."""
-    options = Options(**keywords)
-    inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(options.qk_transform))
-    call = prepare(inputs, options, _context(inputs), resolve(group))
-    return Explanation.of(call, options)
+    peers = resolve(group)
+    with guard(peers, "explain", keywords.get("check", True)):
+        options = Options(**keywords)
+        inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(options.qk_transform))
+        call = prepare(inputs, options, _context(inputs), peers, "explain")
+        return Explanation.of(call, options)
 
 
 def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:
@@ -117,8 +121,9 @@ def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:
 def _eager(
     inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
 ) -> Tensor:
-    call = prepare(inputs, options, _context(inputs), group)
-    output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
+    with guard(group, "attention", options.check):
+        call = prepare(inputs, options, _context(inputs), group)
+        output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
     return output
 
 

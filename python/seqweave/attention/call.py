@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree, round_number
 from seqweave.attention import norm_rope
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
@@ -17,14 +16,20 @@ from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import FLASH, MATH, default_kernel
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
+from seqweave.checksum import checksum
 from seqweave.plan import cost
 from seqweave.plan.pattern import Native, Pattern
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Plan, cached_plan
 from seqweave.plan.work import Pipeline, Problem
+from seqweave.randomness import is_capturing
+from seqweave.ranks.agreement import agree, agree_later, round_number
+from seqweave.readback import read_later
 from seqweave_ops.packing import Flags
 
 Counts = tuple[int, ...]
+# Of a mask with a row for each query, so many rows are converted at a time: on a GPU, on the CPU.
+MASK_STRIP_ROWS = 4096, 256
 
 
 class Context(NamedTuple):
@@ -40,7 +45,8 @@ class Call(NamedTuple):
     plan: Plan
     setting: cost.Setting
     kernel: Kernel
-    foreign_kernel: bool
+    repeatable: bool  # whether the plan may depend on neither timings nor gradients
+    mask_dtype: torch.dtype  # to which an additive mask is rounded
     device: torch.device
     dtype: torch.dtype
     wire_dtype: torch.dtype
@@ -65,6 +71,7 @@ def prepare(
     options: Options,
     context: Context,
     group: ProcessGroup | None,
+    operation: str = "attention",
 ) -> Call:
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     group = group if ranks > 1 else None
@@ -82,42 +89,49 @@ def prepare(
         lengths = _sharded_lengths(inputs, options, rank)
     except Exception as error:  # whatever an odd argument raises, the peers must hear of it
         if agrees:
-            agree(cast(ProcessGroup, group), "attention", {}, error=str(error))
+            agree(cast(ProcessGroup, group), operation, {}, error=str(error))
         raise
 
     if agrees:
         fields = _header_fields(inputs, options, context, kernel)
-        sizes, key_sizes = zip(
-            *agree(cast(ProcessGroup, group), "attention", fields, lengths), strict=True
-        )
+        agreed = _agree(cast(ProcessGroup, group), operation, fields, lengths, inputs.attn_mask)
+        sizes, key_sizes = zip(*agreed, strict=True)
     else:
         sizes, key_sizes = _assumed_sizes(options, lengths, ranks)
     problem = _problem(inputs, options, sizes, key_sizes)
 
     q, k, v, mask = inputs[:4]
     dtype, named = context.dtype, kernel
+    # Dropout's masks, and the last bits, follow the plan and the operator. A rerun with another
+    # link, or under reentrant checkpointing with gradients, must get the same ones.
+    repeatable = (
+        options.dropout_p > 0
+        or isinstance(named, PlainKernel)
+        or torch.are_deterministic_algorithms_enabled()
+    )
     needs = frozenset(demanded)
-    if options.dropout_p:  # see `_setting`
+    if repeatable:
         needs |= {"backward", "mask_grad"} if _is_additive(mask) else {"backward"}
     exact_mask = mask is None or mask.dtype in (torch.bool, dtype) or context.autocast
     kernel = named or default_kernel(q, v, dtype, exact_mask, needs, problem.keys.total)
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
-    setting = _setting(problem, inputs, options, context, named, wire_dtype)
-    pipeline = _pipeline(
-        options.chunks, problem, setting, partial(machine_of, group, q.device, dtype)
-    )
-    # A graph would replay the upload of the documents' boundaries from freed memory.
-    capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    training = any(context.needs_grad) and not repeatable
+    setting = _setting(problem, inputs, dtype, named, wire_dtype, training)
+    machine = partial(machine_of, group, q.device, dtype, repeatable)
+    pipeline = _pipeline(options.chunks, problem, setting, machine)
     native = _native(kernel, mask)
-    native = native._replace(documents=False) if capturing else native
+    # A graph would replay the upload of the documents' boundaries from freed memory.
+    native = native._replace(documents=False) if is_capturing() else native
+    rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     return Call(
         group,
         cached_plan(problem, pipeline, rank, native),
         setting,
         kernel,
-        named is not None,
+        repeatable,
+        dtype if rounds_mask else torch.promote_types(cast(Tensor, mask).dtype, dtype),
         q.device,
         dtype,
         wire_dtype,
@@ -132,40 +146,57 @@ def prepare(
     )
 
 
+def _agree(
+    group: ProcessGroup,
+    operation: str,
+    fields: dict[str, object],
+    lengths: Counts,
+    mask: Tensor | None,
+) -> list[Counts]:
+    if mask is None or is_capturing():
+        return agree(group, operation, fields, lengths)
+    read = read_later(checksum(mask))
+    if mask.is_cpu:
+        return agree(group, operation, fields | {"attn_mask's values (checksum)": read()}, lengths)
+    all_lengths = agree(group, operation, fields, lengths)
+    agree_later(group, "the values of the last call's attn_mask (checksum)", read)
+    return all_lengths
+
+
 def _is_additive(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype != torch.bool
 
 
 def _native(kernel: Kernel, mask: Tensor | None) -> Native:
     # Where a huge finite bias hides all of a tile's keys, its log-sum-exp cannot be merged: it
-    # loses the keys' count, and on CUDA it overflows.
+    # loses the keys' count.
+    has_rows = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
+    converts_strips = has_rows and "row_ranges" in kernel.abilities
     return Native(
         windows="window" in kernel.abilities,
         documents="packed_documents" in kernel.abilities and mask is None,
         merges="row_ranges" in kernel.abilities and not _is_additive(mask),
+        most_rows=MASK_STRIP_ROWS[cast(Tensor, mask).is_cpu] if converts_strips else None,
     )
 
 
 def _setting(
     problem: Problem,
     inputs: Inputs[Tensor, Tensor | None],
-    options: Options,
-    context: Context,
+    dtype: torch.dtype,
     named: Kernel | None,
     wire_dtype: torch.dtype,
+    training: bool,
 ) -> cost.Setting:
     """From agreed values only: ranks may run different SDPA operators, so the usual is assumed."""
-    mask, item_bytes = inputs.attn_mask, context.dtype.itemsize
+    mask, item_bytes = inputs.attn_mask, dtype.itemsize
     usual = FLASH if inputs.q.is_cuda and item_bytes == 2 and mask is None else MATH
     kernel = named or usual
-    native = _native(kernel, mask)
-    # Reentrant checkpointing runs a call without gradients and again with them. Random numbers
-    # come out the same only if the plan and the operator do.
-    is_random = options.dropout_p > 0 or isinstance(kernel, PlainKernel)
+    native = _native(kernel, mask)._replace(most_rows=None)  # which follows this rank's strides
     return cost.Setting(
         item_bytes,
         wire_dtype.itemsize,
-        training=any(context.needs_grad) and not is_random,
+        training,
         may_cut_rows="row_ranges" in kernel.abilities,
         may_cut_keys=native.merges,
         rows_per_call=cost.rows_per_call(problem.pattern, native),

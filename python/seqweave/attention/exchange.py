@@ -13,7 +13,7 @@ from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message, Slab
 from seqweave.plan.shards import consecutive, count
 from seqweave.plan.steps import Plan
-from seqweave_ops import backend
+from seqweave.ranks import transport
 from seqweave_ops.layout import SCALED_PEAK, Block, Layout, views
 from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
 
@@ -150,9 +150,7 @@ class Exchange:
             return
         with traced("start", route.name):
             recv = send.new_empty(target.layout.numel)
-            handle = backend.transport().all_to_all(
-                self._group, recv, send, target.counts, source.counts
-            )
+            handle = transport.all_to_all(self._group, recv, send, target.counts, source.counts)
         self._pending[route] = handle.wait
 
     def _wait(self, route: Route) -> Tensor:

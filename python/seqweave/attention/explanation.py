@@ -21,7 +21,7 @@ class Explanation:
 
     @classmethod
     def of(cls, call: Call, options: Options) -> "Explanation":
-        machine = machine_of(call.group, call.device, call.dtype)
+        machine = machine_of(call.group, call.device, call.dtype, call.repeatable)
         return cls(call, machine, options.chunks == "auto", describe(options.qk_transform))
 
     @property

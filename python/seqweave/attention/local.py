@@ -8,6 +8,8 @@ from torch import Tensor
 from seqweave.attention.call import Call
 from seqweave.attention.exchange import at_least_fp32
 from seqweave.attention.kernels.base import Documents, Gradients, KernelOptions, KernelResult
+from seqweave.attention.kernels.blockwise import Blockwise
+from seqweave.attention.kernels.sdpa import MATH
 from seqweave.attention.masks import TileMasks, blind_rows
 from seqweave.plan.tiles import Tile
 
@@ -15,10 +17,16 @@ from seqweave.plan.tiles import Tile
 class LocalAttention:
     """Takes and gives log-sum-exps as [B, rows, h], like every other slab."""
 
-    def __init__(self, call: Call, mask: Tensor | None) -> None:
+    def __init__(self, call: Call, mask: Tensor | None, lost_sums: bool = False) -> None:
         self._call = call
-        self._kernel = call.kernel
-        self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.dtype, call.device)
+        # Only the blockwise backward sums the weights again.
+        self._kernel = MATH if lost_sums else call.kernel
+        self.may_lose_sums = (
+            mask is not None
+            and mask.dtype != torch.bool
+            and not (isinstance(call.kernel, Blockwise) or call.dropout_p)
+        )
+        self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.mask_dtype, call.device)
         self._uploaded: dict[tuple[int, ...], Documents] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
@@ -34,10 +42,11 @@ class LocalAttention:
             if "row_ranges" in self._kernel.abilities:
                 raise ValueError('it declares "row_ranges", but returned no log-sum-exp')
             return result
-        if tile.partial and options.mask is not None:
-            # Kernels report 0 for a row that sees no key, which would weigh in the merge.
-            blind = blind_rows(options.mask, options.causal, q.shape[1])
-            lse = lse.masked_fill(blind, torch.finfo(lse.dtype).min)
+        if tile.partial:  # A row that sees nothing here must have no weight in the merge.
+            least = torch.finfo(lse.dtype).min
+            if (blind := blind_rows(q, k, result, options)) is not None:
+                lse = lse.masked_fill(blind, least)
+            lse = lse.nan_to_num(torch.nan, least, least)  # Flash kernels give it an infinity.
         return result._replace(lse=lse.transpose(1, 2))
 
     def backward(

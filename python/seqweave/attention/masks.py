@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqweave.attention.kernels.base import KernelOptions, KernelResult
 from seqweave.plan.pattern import Band
 from seqweave.plan.tiles import Tile
 
@@ -19,12 +20,29 @@ def tile_slice(mask: Tensor, tile: Tile) -> Tensor:
     return mask
 
 
-def blind_rows(mask: Tensor, causal: bool, rows: int) -> Tensor:
-    """Which rows of a tile see no key, as [B, h, rows] with the mask's dimensions of 1."""
-    any_key, first_key = (mask != -torch.inf).max(dim=-1)
-    if causal:
-        return ~any_key | (first_key > torch.arange(rows, device=mask.device))
-    return ~any_key
+def blind_rows(q: Tensor, k: Tensor, result: KernelResult, options: KernelOptions) -> Tensor | None:
+    """Which rows of a tile see no key, as [B, h, rows]. Kernels give them a log-sum-exp of 0."""
+    assert result.lse is not None
+    suspects = result.lse == 0
+    if suspects.is_cpu and not suspects.any():
+        return None
+    keys, hidden = k[:, :1], torch.zeros_like(suspects)
+    group = q.shape[2] // k.shape[2]
+    if options.mask is not None:
+        any_key, first_key = (options.mask != -torch.inf).max(dim=-1)
+        hidden |= ~any_key
+        if options.causal:
+            hidden |= first_key > torch.arange(q.shape[1], device=q.device)
+        # The mask may differ between the heads that share a key head.
+        index = first_key.expand(suspects.shape).transpose(1, 2).unflatten(2, (-1, group))
+        keys = k[:, :, :, None].take_along_dim(index[..., None], dim=1)
+    else:
+        keys = keys[:, :, :, None]
+    # A true 0 is told from that of scores which are all -inf by the first of them.
+    scores = (q.unflatten(2, (-1, group)).to(result.lse.dtype) * keys).sum(-1).flatten(2)
+    is_zero = (result.out == 0).all(-1)
+    overflowed = is_zero & (scores * options.scale < torch.finfo(scores.dtype).min * 1e-8)
+    return suspects & (hidden | overflowed.transpose(1, 2))
 
 
 class TileMasks:
@@ -38,8 +56,6 @@ class TileMasks:
             mask = four_dimensional(mask)
             if not learned:  # an expanded key mask must not become S x S on its way to the kernel
                 mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-            if mask.shape[1] == 1:  # every chunk of heads would convert the same values
-                mask = self._additive(mask)
         self._mask = mask
 
     def of(self, tile: Tile, with_edges: bool) -> Tensor | None:
@@ -51,7 +67,11 @@ class TileMasks:
     def _additive(self, mask: Tensor) -> Tensor:
         if mask.dtype == torch.bool:
             return torch.full_like(mask, -torch.inf, dtype=self._dtype).masked_fill_(mask, 0)
-        return mask.to(torch.promote_types(mask.dtype, self._dtype))
+        mask = mask.to(self._dtype)
+        if mask.is_cuda and mask.dtype in (torch.bfloat16, torch.float32):
+            # CUDA's kernels multiply by log2(e), which would turn finfo.min into -inf.
+            return torch.where(mask < -1e38, mask / 2, mask)
+        return mask
 
     def _edges(self, band: Band) -> Tensor:
         diagonal = band.keys.start - band.rows.start

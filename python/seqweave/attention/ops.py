@@ -27,6 +27,8 @@ from seqweave.attention.passes import (
 )
 from seqweave.plan.steps import cached_plan
 from seqweave.plan.work import Pipeline
+from seqweave.ranks.failures import guard
+from seqweave.tensors import unless_dense
 
 _PIPELINE_FIELDS = [field.name for field in fields(Pipeline)]
 
@@ -45,9 +47,7 @@ def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
     transform = options.qk_transform
     return (
         all(isinstance(x, Tensor) and x.dim() == 4 for x in inputs[:3])
-        and all(
-            x is None or (isinstance(x, Tensor) and x.device == inputs.q.device) for x in inputs
-        )
+        and all(x is None or (not unless_dense(x) and x.device == inputs.q.device) for x in inputs)
         and all(isinstance(x, (Tensor, absent)) or integers(x) for x in lengths)
         and (options.window is None or integers(options.window, absent))
         and integers(options.replicated)
@@ -157,15 +157,17 @@ def _forward(
         qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved),
     )
     context = Context(dtype, autocast, Inputs(*needs_grad))
-    call = prepare(inputs, options, context, compiling.named_group(group))
-    with torch.no_grad():
-        output, saved = run_forward(call, inputs, seed)
-        if not any(needs_grad):
-            return output, *_nothing_saved(q)
-        tensors, structure = flatten(saved)
-        plan = call.plan.problem, call.plan.pipeline, call.plan.rank, call.plan.native
-        by_reference = call._asdict() | {"group": group, "plan": plan, "kernel": id(call.kernel)}
-        return output, *bundle(tensors, (by_reference, structure), q.device)
+    peers = compiling.named_group(group)
+    with guard(peers, "attention", check):
+        call = prepare(inputs, options, context, peers)
+        with torch.no_grad():
+            output, saved = run_forward(call, inputs, seed)
+            if not any(needs_grad):
+                return output, *_nothing_saved(q)
+            tensors, structure = flatten(saved)
+            plan = call.plan.problem, call.plan.pipeline, call.plan.rank, call.plan.native
+            state = call._asdict() | {"group": group, "plan": plan, "kernel": id(call.kernel)}
+            return output, *bundle(tensors, (state, structure), q.device)
 
 
 def _pipeline(values: Sequence[int]) -> Pipeline:
@@ -200,10 +202,10 @@ def _backward(
     plan = cached_plan(*state["plan"])
     group = compiling.named_group(state["group"])
     call = Call(**state | {"group": group, "plan": plan, "kernel": kernel})
-    with torch.no_grad():
+    with torch.no_grad(), guard(group, "attention backward", call.checks):
         grads = run_backward(call, unflatten(tensors, structure), grad, Inputs(*inputs))
-    needed = (grad for grad in grads if grad is not None)
-    return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]
+        needed = (grad for grad in grads if grad is not None)
+        return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]
 
 
 @_backward.register_fake

@@ -13,6 +13,7 @@ from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.plain import Attention
 from seqweave.attention.norm_rope import NormRope
 from seqweave.plan.work import Pipeline
+from seqweave.tensors import unless_dense
 from seqweave_ops.layout import FLOAT_DTYPES
 
 KernelChoice = Kernel | Attention | str | None
@@ -132,8 +133,9 @@ def check_tensors(
     for name, tensor in zip(inputs._fields, inputs, strict=True):
         if tensor is None and name not in "qkv":
             continue
-        if not isinstance(tensor, Tensor):
-            raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if kind := unless_dense(tensor):
+            raise ValueError(f"{name} must be a tensor that is dense, got {kind}")
+        assert tensor is not None
         if tensor.device != q.device:
             raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
 

@@ -1,19 +1,22 @@
 """The schedule's two passes as eager autograd and the custom ops both run them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqweave.agreement import agree
 from seqweave.attention import schedule
 from seqweave.attention.call import Call
+from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.norm_rope import NormRope, transforms
 from seqweave.attention.options import Inputs
 from seqweave.attention.schedule import Saved
 from seqweave.attention.tracing import traced
+from seqweave.randomness import is_capturing, rank_stream, seeded_stream
+from seqweave.ranks.agreement import agree
+from seqweave.ranks.failures import guard
 from seqweave_ops import norm_rope
 from seqweave_ops.norm_rope import Transform
 
@@ -23,10 +26,7 @@ SomeInputs = Inputs[Any, Tensor | None]
 def run_forward(
     call: Call, inputs: Inputs[Tensor, Tensor | None], seed: Tensor | None
 ) -> tuple[Tensor, Saved]:
-    with (
-        _without_autocast(call.device),
-        nullcontext() if seed is None else _own_randomness(call, seed),
-    ):
+    with _without_autocast(call.device), _own_randomness(call, seed):
         for_q, for_k = _transforms(call, inputs)
         ready = _measured(for_q, inputs.q, "q"), _measured(for_k, inputs.k, "k"), None
         return schedule.forward(call, inputs, ready)
@@ -79,17 +79,24 @@ def _without_autocast(device: torch.device) -> Any:
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
-@contextmanager
-def _own_randomness(call: Call, seed: Tensor) -> Iterator[None]:
+def _own_randomness(call: Call, seed: Tensor | None) -> AbstractContextManager[None]:
     """Ranks draw different dropout masks, and leave the caller's generators in step."""
-    on_gpu = call.device.type == "cuda"
-    if on_gpu and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("dropout_p cannot be captured: every replay would repeat one mask")
-    with torch.random.fork_rng([call.device] if on_gpu else []):
-        own_seed = int(seed) + call.plan.rank
-        torch.default_generator.manual_seed(own_seed)
-        if on_gpu:
-            torch.cuda.default_generators[call.device.index].manual_seed(own_seed)
+    plan = call.plan
+    if seed is not None:
+        if is_capturing():
+            raise RuntimeError("dropout_p cannot be captured: every replay would repeat one mask")
+        return _unseen(seeded_stream(int(seed) + plan.rank))
+    if call.group is None or not isinstance(call.kernel, PlainKernel):
+        return nullcontext()
+    # A rank with no head cannot know whether the callable draws.
+    has_idle_rank = plan.problem.heads < plan.problem.ranks and not is_capturing()
+    return rank_stream(plan.rank, always_advance=has_idle_rank)
+
+
+@contextmanager
+def _unseen(stream: AbstractContextManager[None]) -> Iterator[None]:
+    """The seed was the call's one draw, and selective checkpointing reruns only that."""
+    with torch.random.fork_rng(devices=[]), stream:
         yield
 
 
@@ -98,17 +105,17 @@ def flatten(saved: Saved) -> tuple[list[Tensor | None], Any]:
     tensors: list[Tensor | None] = list(saved.slabs)
     tensors += [x for group in (*saved.outputs, *saved.kernel_tensors) for x in group]
     counts = [len(group) for group in saved.kernel_tensors]
-    return tensors, (len(saved.slabs), len(saved.outputs), counts, saved.kernel_memos)
+    return tensors, (len(saved.slabs), len(saved.outputs), counts, *saved[3:])
 
 
 def unflatten(tensors: list[Any], structure: Any) -> Saved:
-    slabs, outputs, counts, memos = structure
+    slabs, outputs, counts, *plain = structure
     rest = iter(tensors[slabs:])
     return Saved(
         tensors[:slabs],
         [(next(rest), next(rest)) for _ in range(outputs)],
         [tuple(next(rest) for _ in range(count)) for count in counts],
-        memos,
+        *plain,
     )
 
 
@@ -127,11 +134,12 @@ class AttentionFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, *kept = ctx.saved_tensors
-        count = len(Inputs._fields)
-        inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
-        with torch.no_grad():
-            grads = run_backward(ctx.call, saved, grad, inputs)
+        call, count = ctx.call, len(Inputs._fields)
+        with guard(call.group, "attention backward", call.checks):
+            _, *kept = ctx.saved_tensors  # which may rerun a checkpointed forward
+            inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
+            with torch.no_grad():
+                grads = run_backward(call, saved, grad, inputs)
         return None, None, *final(grads)
 
 

@@ -12,9 +12,10 @@ from torch.distributed import ProcessGroup
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
-from seqweave.agreement import share
 from seqweave.plan.cost import Machine
-from seqweave_ops import backend
+from seqweave.randomness import is_capturing
+from seqweave.ranks import transport
+from seqweave.ranks.agreement import share
 
 # Starting points. The probe replaces the rates of the link and the kernel, and the lanes.
 TYPICAL_CPU = Machine(
@@ -51,10 +52,12 @@ _measured: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[str, torch.dtype],
 _measured = weakref.WeakKeyDictionary()
 
 
-def machine_of(group: ProcessGroup | None, device: torch.device, dtype: torch.dtype) -> Machine:
+def machine_of(
+    group: ProcessGroup | None, device: torch.device, dtype: torch.dtype, repeatable: bool
+) -> Machine:
+    """Timings differ from run to run, and with them the plan. `repeatable` takes typical rates."""
     typical = TYPICAL_CPU if device.type == "cpu" else TYPICAL_GPU
-    # Timings differ from run to run, and with them the plan and the last bits of the result.
-    if group is None or torch.are_deterministic_algorithms_enabled():
+    if group is None or repeatable:
         return typical
     known = _measured.setdefault(group, {})
     if (device.type, dtype) not in known:
@@ -65,7 +68,7 @@ def machine_of(group: ProcessGroup | None, device: torch.device, dtype: torch.dt
 def _measure(
     group: ProcessGroup, device: torch.device, dtype: torch.dtype, typical: Machine
 ) -> Machine:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         raise RuntimeError(
             'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
             "call attention once before the capture"
@@ -79,7 +82,7 @@ def _measure(
 
 def _link(group: ProcessGroup, device: torch.device) -> tuple[float, float]:
     """Bytes a second, and seconds of latency."""
-    ranks, transport = group.size(), backend.transport()
+    ranks = group.size()
 
     def times(peer_bytes: int) -> list[float]:
         counts = [0 if peer == group.rank() else peer_bytes for peer in range(ranks)]

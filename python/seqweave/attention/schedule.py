@@ -3,14 +3,12 @@
 No autograd happens in here, so every rank issues its collectives in the plan's order.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqweave.agreement import agree
+from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
 from seqweave.attention.call import Call
 from seqweave.attention.exchange import Exchange, at_least_fp32, routes
@@ -34,6 +32,7 @@ class Saved(NamedTuple):
     outputs: list[tuple[Tensor, Tensor | None]]
     kernel_tensors: list[tuple[Tensor, ...]]
     kernel_memos: list[Any]
+    lossy_sums: bool | int = False
 
 
 def forward(
@@ -42,11 +41,7 @@ def forward(
     q, k, v, mask, sinks = inputs[:5]
     plan, training = call.plan, any(call.needs_grad)
     route = routes(plan, call.dtype, call.wire_dtype)
-    exchange, local, guard = (
-        Exchange(call.group, call.device),
-        LocalAttention(call, mask),
-        _Guard(call),
-    )
+    exchange, local = Exchange(call.group, call.device), LocalAttention(call, mask)
     slabs: dict[Message, Tensors] = {}
     results = {m: OutputSlab(route[m], m in plan.merged, call.device) for m in plan.outbound}
     saved = Saved([], [], [], [])
@@ -81,14 +76,16 @@ def forward(
             case Wait(message) if message.inbound:
                 receive(message)
             case Attend(tiles):
-                with traced("attend", str(tiles[0].out.message.chunk)), guard.kernel_calls():
-                    for tile in () if guard.failure else tiles:
+                with traced("attend", str(tiles[0].out.message.chunk)):
+                    for tile in tiles:
                         attend(tile)
             case Start(message):
                 send_back(message)
             case Wait(message):
                 exchange.receive_into(route[message], (output, None, None), NO_ADDS)
-    guard.close()
+    if training and local.may_lose_sums:
+        lses = [lse for _, lse in saved.outputs if lse is not None]
+        saved = saved._replace(lossy_sums=lossy_sums.look_for(lses))
     return output, saved
 
 
@@ -99,11 +96,8 @@ def backward(
     plan, needs = call.plan, call.needs_grad
     forward_route = routes(plan, call.dtype, call.wire_dtype)
     route = routes(plan, call.dtype, call.wire_dtype, call.returning_grads)
-    exchange, local, guard = (
-        Exchange(call.group, call.device),
-        LocalAttention(call, mask),
-        _Guard(call),
-    )
+    exchange = Exchange(call.group, call.device)
+    local = LocalAttention(call, mask, lossy_sums.were_found(saved.lossy_sums))
     slabs = {m: forward_route[m].views(x) for m, x in zip(plan.inbound, saved.slabs, strict=True)}
     sent = [s.message for s in plan.steps if isinstance(s, Start) and not s.message.inbound]
     outputs = dict(zip(sent, saved.outputs, strict=True))
@@ -153,14 +147,13 @@ def backward(
             case Start(message) if not message.inbound:
                 receive(message)
             case Attend(tiles):
-                with traced("attend", f"grad {tiles[0].out.message.chunk}"), guard.kernel_calls():
-                    for tile in () if guard.failure else reversed(tiles):
+                with traced("attend", f"grad {tiles[0].out.message.chunk}"):
+                    for tile in reversed(tiles):
                         attend(tile)
             case Wait(message):
                 exchange.send_to_owners(route[message], sums.pop(message).finish())
             case Start(message):
                 exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
-    guard.close()
     return [dq, dk, dv, dmask, dsinks]
 
 
@@ -195,34 +188,3 @@ def _input_gradient(call: Call, index: int) -> Tensor | None:
         grad[:, : sharding.lead] = 0
         grad[:, rows - sharding.trail :] = 0
     return grad
-
-
-class _Guard:
-    """Turns a failure of the caller's kernel on some ranks into an error on all of them.
-
-    The failing rank skips its remaining tiles but finishes the exchange, so none is left waiting.
-    """
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self.failure: Exception | None = None
-
-    @contextmanager
-    def kernel_calls(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._call.foreign_kernel:
-                raise
-            self.failure = error
-
-    def close(self) -> None:
-        call, failure = self._call, self.failure
-        error = None if failure is None else f"kernel {call.kernel.name!r} failed: {failure}"
-        try:
-            if call.foreign_kernel and call.checks and call.group is not None:
-                agree(call.group, "attention", {}, error=error)
-            elif error:
-                raise ValueError(error)
-        except ValueError as agreed:
-            raise agreed from failure

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree, broadcast_on_host
 from seqweave.collectives import dispatch
 from seqweave.collectives.buffers import dense
 from seqweave.collectives.handle import Several
 from seqweave.collectives.request import Request, place_in, refusal, source_rank
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
-from seqweave_ops import backend
+from seqweave.ranks import transport
+from seqweave.ranks.agreement import agree, broadcast_bytes, broadcast_on_host
+from seqweave.ranks.failures import guard
 
 
 def broadcast(item: Any, group: Group, *, src: int = 0, check: bool = True) -> Any:
@@ -33,24 +34,30 @@ def broadcast(item: Any, group: Group, *, src: int = 0, check: bool = True) -> A
 
 @between_graphs
 def _broadcast_item(item: Any, group: ProcessGroup | None, src: int) -> Any:
+    with guard(group, "broadcast"):
+        return _send_item(item, group, src)
+
+
+def _send_item(item: Any, group: ProcessGroup | None, src: int) -> Any:
     rank, ranks = place_in(group)
     tensors: list[Tensor] = []
     skeleton = message = b""
+    is_tensor = _travels(item)
     try:
         src = source_rank(src, ranks)
         if rank == src:
             skeleton, tensors = _take_apart(item)
-            message = pickle.dumps((skeleton, [(x.shape, x.dtype, x.device.type) for x in tensors]))
+            kinds = [(x.shape, x.dtype, x.device.type) for x in tensors]
+            message = pickle.dumps((skeleton, kinds, is_tensor))
     except Exception as error:  # Pickling runs the item's own code.
         raise refusal("broadcast", f"{type(error).__name__}: {error}", group) from error
     if group is None:
         return _Unpickler(skeleton, tensors).load()
 
-    length, is_tensor = agree(group, "broadcast", {"src": src}, [len(message), _travels(item)])[src]
-    buffer = bytearray(message if rank == src else length)
-    broadcast_on_host(group, torch.frombuffer(buffer, dtype=torch.uint8), src)
+    # Every rank gets the source's bytes straight after the header that gives their count.
+    message = broadcast_bytes(group, {"src": src}, message, src)
     if rank != src:
-        skeleton, kinds = pickle.loads(buffer)
+        skeleton, kinds, is_tensor = pickle.loads(message)
         tensors = [torch.empty(shape, dtype=dtype, device=on) for shape, dtype, on in kinds]
     _fill(tensors, group, src)
     if is_tensor:
@@ -71,7 +78,7 @@ def _fill(tensors: list[Tensor], group: ProcessGroup, src: int) -> None:
         if x.is_cpu and not _carries_cpu_tensors(group):
             broadcast_on_host(group, x.as_strided((x.numel(),), (1,)).view(torch.uint8), src)
         else:
-            transfers.append(backend.transport().broadcast(group, x, src))
+            transfers.append(transport.broadcast(group, x, src))
     Several(transfers).wait()
 
 

@@ -41,7 +41,8 @@ class Cut(NamedTuple):
         if self.is_even:
             return dense(self._stacked(x))
         buffer, places = self._buffer(x)
-        torch.split_with_sizes_copy(x, self.sizes, self.dim, out=places)
+        # Not split_with_sizes_copy: on CUDA it ignores strides, and divides by an empty length.
+        torch._foreach_copy_(places, x.split_with_sizes(self.sizes, self.dim))
         return buffer
 
     def landing(self, output: Tensor) -> tuple[Tensor, Callable[[], object] | None]:

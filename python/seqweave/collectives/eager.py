@@ -1,5 +1,7 @@
 """Running a Move under eager autograd."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +9,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree, round_number
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request
+from seqweave.ranks.agreement import agree, round_number
+from seqweave.ranks.failures import guard
 
 UNCHECKED = -1
 
@@ -27,15 +30,21 @@ class Call(NamedTuple):
         number = round_number(group) if request.check and group is not None else UNCHECKED
         return Call(request.name, group, number)
 
-    def agree_on_backward(self, move: Move, grad: Tensor) -> None:
-        if self.group is not None and self.number != UNCHECKED:
-            fields = {
-                "which forward call this is for": self.number,
-                "the step": type(move).__name__,
-                "dtype": grad.dtype,
-                "whether the gradient is itself differentiated": is_differentiated(grad),
-            }
+    @contextmanager
+    def backward(self, move: Move, grad: Tensor) -> Iterator[None]:
+        """Around the start of a derivative's `move`."""
+        if self.group is None or self.number == UNCHECKED:
+            yield
+            return
+        fields = {
+            "which forward call this is for": self.number,
+            "the step": type(move).__name__,
+            "dtype": grad.dtype,
+            "whether the gradient is itself differentiated": is_differentiated(grad),
+        }
+        with guard(self.group, f"{self.name} backward"):
             agree(self.group, f"{self.name} backward", fields)
+            yield
 
 
 def is_differentiated(x: Tensor) -> bool:
@@ -49,11 +58,12 @@ def is_differentiated(x: Tensor) -> bool:
 
 def start(request: Request, x: Tensor, group: ProcessGroup | None) -> Handle:
     needs_grad = is_differentiated(x)
-    lengths = request.settle(x, needs_grad, group)
-    move = request.move(x.shape, lengths, group)
-    if needs_grad:
-        return _recorded(move, x, Call.just_settled(request, group))
-    return move.start(x.detach() if x.requires_grad else x, group)
+    with guard(group, request.name, request.check):
+        lengths = request.settle(x, needs_grad, group)
+        move = request.move(x.shape, lengths, group)
+        if needs_grad:
+            return _recorded(move, x, Call.just_settled(request, group))
+        return move.start(x.detach() if x.requires_grad else x, group)
 
 
 def _recorded(move: Move, x: Tensor, call: Call) -> Handle:
@@ -81,6 +91,6 @@ class _Collective(torch.autograd.Function):
 
 
 def _derivative(move: Move, x: Tensor, call: Call) -> Tensor:
-    call.agree_on_backward(move, x)
-    handle = _recorded(move, x, call) if is_differentiated(x) else move.start(x, call.group)
+    with call.backward(move, x):
+        handle = _recorded(move, x, call) if is_differentiated(x) else move.start(x, call.group)
     return handle._finish()

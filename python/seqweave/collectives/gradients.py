@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree, share
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.request import refusal
 from seqweave.group import Group, resolve_parallel
-from seqweave_ops import backend
+from seqweave.ranks import transport
+from seqweave.ranks.agreement import agree, share
+from seqweave.ranks.failures import guard
 
 Parameters = nn.Module | Mapping[str, Tensor]
 
@@ -44,8 +45,13 @@ def _reduce_grads(
         raise refusal(name, str(error), group if check else None) from None
     if group is None:
         return
-    if check:
-        _agree_and_fill(name, parameters, group)
+    with guard(group, name, check):
+        if check:
+            _agree_and_fill(name, parameters, group)
+        _reduce(parameters, group, average)
+
+
+def _reduce(parameters: dict[str, Tensor], group: ProcessGroup, average: bool) -> None:
     grads = [grad for p in parameters.values() if (grad := p.grad) is not None]
     pending: deque[Handle] = deque()
     with torch.no_grad():
@@ -122,4 +128,4 @@ def _start(bucket: list[Tensor], group: ProcessGroup, average: bool) -> Handle:
         then = partial(torch._foreach_copy_, bucket, pieces)
     if average:
         flat.div_(group.size())
-    return Handle(flat, backend.transport().all_reduce(group, flat, "sum"), then)
+    return Handle(flat, transport.all_reduce(group, flat, "sum"), then)

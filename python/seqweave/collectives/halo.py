@@ -12,6 +12,7 @@ from seqweave.collectives.buffers import Shape, Sizes, resized
 from seqweave.collectives.halo_plan import HaloPlan, Run, plan_halo
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.moves import Move
+from seqweave.ranks import transport
 from seqweave_ops import backend
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -51,7 +52,7 @@ class _Halo(Move):
         if pieces:
             torch.cat(pieces, dim, out=send.movedim(0, dim))
         count = prod(row)
-        transfer = backend.transport().all_to_all(
+        transfer = transport.all_to_all(
             group, recv, send, [n * count for n in rows_in], [n * count for n in rows_out]
         )
         return recv.movedim(0, dim), transfer

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.collectives.buffers import Shape, Sizes, cut, dense, resized
 from seqweave.collectives.handle import Handle, Several
+from seqweave.ranks import transport
 from seqweave_ops import backend
 
 # gloo and NCCL both add these. Any other dtype is added in a wider one.
@@ -77,7 +78,7 @@ class Gather(Move):
         output = self.empty_output(x)
         pieces = cut(output.shape, self.dim, self.sizes)
         recv, then = pieces.landing(output)
-        transport, ranks = backend.transport(), len(self.sizes)
+        ranks = len(self.sizes)
         transfer: backend.Handle | Several
         if x.is_cpu and output.nbytes >= _BROADCAST_BYTES:
             places = recv.view(-1).split_with_sizes(pieces.counts)
@@ -109,11 +110,11 @@ class ReduceScatter(Move):
         output, pieces = self.empty_output(x), cut(x.shape, self.dim, self.sizes)
         send = pieces.pack(x)
         if pieces.is_even:
-            return Handle(output, backend.transport().reduce_scatter(group, output, send))
+            return Handle(output, transport.reduce_scatter(group, output, send))
         ranks = len(self.sizes)
         terms = x.new_empty(ranks, *output.shape)
         arriving = [output.numel()] * ranks
-        transfer = backend.transport().all_to_all(group, terms, send, arriving, pieces.counts)
+        transfer = transport.all_to_all(group, terms, send, arriving, pieces.counts)
         return Handle(output, transfer, partial(torch.sum, terms, 0, out=output))
 
     def adjoint(self) -> Move:
@@ -136,7 +137,7 @@ class AllToAll(Move):
         sent = cut(x.shape, self.scatter_dim, self.leaving)
         joined = cut(output.shape, self.gather_dim, self.arriving)
         send, (recv, then) = sent.pack(x), joined.landing(output)
-        transfer = backend.transport().all_to_all(group, recv, send, joined.counts, sent.counts)
+        transfer = transport.all_to_all(group, recv, send, joined.counts, sent.counts)
         return Handle(output, transfer, then)
 
     def adjoint(self) -> Move:
@@ -159,7 +160,7 @@ class Reduce(Move):
             output, op = torch.div(x, group.size(), out=self.empty_output(x)), "sum"
         else:
             output, op = x.clone(memory_format=torch.contiguous_format), self.op
-        transfer = backend.transport().all_reduce(group, output, op)
+        transfer = transport.all_reduce(group, output, op)
         if op in ("max", "min") and x.is_floating_point():
             return Handle(output, transfer, _nan_restorer(x, output, group))
         return Handle(output, transfer)
@@ -169,12 +170,7 @@ def _nan_restorer(x: Tensor, output: Tensor, group: ProcessGroup) -> Callable[[]
     """The backends' extremes lose NaNs. This asks, during the transfer, whether a rank has one."""
 
     def on_any_rank(flags: Tensor) -> Tensor:
-        return (
-            backend.transport()
-            .all_reduce(group, dense(flags.view(torch.uint8)), "max")
-            .wait()
-            .bool()
-        )
+        return transport.all_reduce(group, dense(flags.view(torch.uint8)), "max").wait().bool()
 
     if not on_any_rank(x.amax().isnan().unsqueeze(0)):
         return None
@@ -189,4 +185,4 @@ class Broadcast(Move):
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         output = dense(x) if group.rank() == self.src else self.empty_output(x)
-        return Handle(output, backend.transport().broadcast(group, output, self.src))
+        return Handle(output, transport.broadcast(group, output, self.src))

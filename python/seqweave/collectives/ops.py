@@ -17,6 +17,7 @@ from seqweave.collectives.buffers import Shape, resized
 from seqweave.collectives.eager import Call
 from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request, place_in
+from seqweave.ranks.failures import guard
 
 _FIELDS = tuple(field.name for field in fields(Request))
 _REQUEST = (
@@ -68,11 +69,13 @@ def _(x: Tensor, *_: Any) -> Tensor:
 @_op("collective", "Tensor x, bool needs_grad", "(Tensor, Tensor)")
 def _forward(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
     request, group = _unflat(*flat)
-    lengths = request.settle(x, needs_grad, group)
-    ticket = torch.tensor([Call.just_settled(request, group).number, *lengths], device="cpu")
-    # An op's output must not be its input, as a broadcast's would be on the source.
-    x = x.detach().clone() if request.name == "broadcast" else x.detach()
-    return request.move(x.shape, lengths, group).start(x, group)._finish(), ticket
+    with guard(group, request.name, request.check):
+        lengths = request.settle(x, needs_grad, group)
+        ticket = torch.tensor([Call.just_settled(request, group).number, *lengths], device="cpu")
+        # An op's output must not be its input, as a broadcast's would be on the source.
+        x = x.detach().clone() if request.name == "broadcast" else x.detach()
+        handle = request.move(x.shape, lengths, group).start(x, group)
+    return handle._finish(), ticket
 
 
 @_forward.register_fake
@@ -95,8 +98,9 @@ def _backward(grad: Tensor, ticket: Tensor, shape: Shape, adjoint: bool, *flat: 
     request, group = _unflat(*flat)
     number, *lengths = ticket.tolist()
     move = _derivative(_wrapped(request, shape).move(shape, tuple(lengths), group), adjoint)
-    Call(request.name, group, number).agree_on_backward(move, grad)
-    return move.start(grad.detach(), group)._finish()
+    with Call(request.name, group, number).backward(move, grad):
+        handle = move.start(grad.detach(), group)
+    return handle._finish()
 
 
 @_backward.register_fake

@@ -13,6 +13,7 @@ from seqweave.collectives.moves import arithmetic_dtype
 from seqweave.collectives.request import Request, refusal
 from seqweave.group import Group, resolve_parallel
 from seqweave.plan.shards import shard_sizes
+from seqweave.ranks.failures import guard
 
 # Up to here, one gather of all terms is quicker than two collectives that move less.
 _GATHERED_BYTES = 1 << 18
@@ -27,8 +28,9 @@ def all_reduce(x: Tensor, group: Group, *, op: str = "sum", check: bool = True) 
     peers = resolve_parallel(group)
     if peers is None or op in ("sum", "mean") or not _needs_terms(x, op, peers.size()):
         return dispatch.run(request, x, peers)
-    dispatch.settle(request, x, peers)
-    return _reduce_terms(x, op, peers, check and is_differentiated(x))
+    with guard(peers, "all_reduce", check and not torch.compiler.is_compiling()):
+        dispatch.settle(request, x, peers)
+        return _reduce_terms(x, op, peers, check and is_differentiated(x))
 
 
 def _needs_terms(x: Tensor, op: str, ranks: int) -> bool:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree
 from seqweave.collectives import moves
 from seqweave.collectives.buffers import Shape, Sizes
 from seqweave.collectives.halo import Pad
 from seqweave.collectives.halo_plan import MODES
 from seqweave.plan.shards import shard_sizes
+from seqweave.ranks.agreement import agree
+from seqweave.tensors import unless_dense
 
 REDUCTIONS = ("sum", "mean", "max", "min", "product")
 _SCATTERS = ("reduce_scatter", "all_to_all", "shard")
@@ -52,8 +53,7 @@ class Request:
         return tuple(length for theirs in lengths for length in theirs)
 
     def normalize(self, x: Tensor, rank: int, ranks: int) -> None:
-        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
-            kind = f"a {x.layout} tensor" if isinstance(x, Tensor) else type(x).__name__
+        if kind := unless_dense(x):
             raise TypeError(f"expected a dense tensor, not {kind}")
         name = self.name
         if name in _GATHERS:

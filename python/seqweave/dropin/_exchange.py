@@ -22,7 +22,7 @@ from seqweave.collectives.handle import Handle
 from seqweave.collectives.request import Request
 from seqweave.compiling import is_watched
 from seqweave.plan.shards import consecutive
-from seqweave_ops import backend
+from seqweave.ranks import transport
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout
 from seqweave_ops.packing import Tensors, pack, unpack
 
@@ -63,7 +63,7 @@ class AllToAll(moves.AllToAll):
         layout, output = _layout(x.shape, self.leaving, x.dtype), self.empty_output(x)
         sent = pack(layout, _tensors(x))
         arriving = cut(output.shape, _TOKENS, self.arriving).counts
-        transfer = backend.transport().all_to_all(group, output, sent, arriving, layout.sizes)
+        transfer = transport.all_to_all(group, output, sent, arriving, layout.sizes)
         return Handle(output, transfer)
 
     def _to_heads(self, x: Tensor, group: ProcessGroup) -> Handle:
@@ -74,7 +74,7 @@ class AllToAll(moves.AllToAll):
             x = pack(_layout(x.shape, (x.shape[_HEADS],), x.dtype), _tensors(x))
         layout = _layout(output.shape, self.arriving, x.dtype)
         received = x.new_empty(layout.numel)
-        transfer = backend.transport().all_to_all(group, received, x, layout.sizes, leaving)
+        transfer = transport.all_to_all(group, received, x, layout.sizes, leaving)
         return Handle(output, transfer, lambda: unpack(layout, received, _tensors(output)))
 
     def adjoint(self) -> moves.Move:

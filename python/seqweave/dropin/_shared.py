@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave import collectives
-from seqweave.agreement import agree
 from seqweave.collectives.request import Request, place_in
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve, resolve_parallel
+from seqweave.ranks.agreement import agree
 
 
 def or_world(group: Group) -> ProcessGroup | None:

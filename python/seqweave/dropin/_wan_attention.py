@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree
 from seqweave.attention.api import attention
 from seqweave.attention.norm_rope import NormRope
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.plan.shards import consecutive
+from seqweave.ranks.agreement import agree
 
 
 class Positions:

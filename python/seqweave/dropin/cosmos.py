@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave import collectives
-from seqweave.agreement import agree
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.dropin._shared import gather_then_slice, or_world, refuse
 from seqweave.group import Group, resolve
+from seqweave.ranks.agreement import agree
 
 USE_MEGATRON = "megatron.core" in sys.modules or bool(
     find_spec("megatron") and find_spec("megatron.core")

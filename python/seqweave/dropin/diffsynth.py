@@ -18,10 +18,10 @@ from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from seqweave import collectives
-from seqweave.agreement import agree
 from seqweave.collectives.request import place_in
 from seqweave.dropin._shared import refuse
 from seqweave.dropin._wan_attention import Positions, agree_on_forward, attend, locate, padded
+from seqweave.ranks.agreement import agree
 
 
 @dataclass(frozen=True)

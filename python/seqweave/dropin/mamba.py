@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from seqweave import collectives
-from seqweave.agreement import agree
 from seqweave.collectives.buffers import dense
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group
 from seqweave.plan.shards import shard_sizes
+from seqweave.ranks.agreement import agree
 from seqweave_ops.backend import Handle, transport
 
 Started = tuple[Tensor, Handle | None]

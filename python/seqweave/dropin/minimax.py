@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from seqweave import collectives
-from seqweave.agreement import share
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.dropin._exchange import collect_heads, collect_tokens
 from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group, resolve
+from seqweave.ranks.agreement import share
 
 _OPS = (
     (ReduceOp.SUM, "sum"),

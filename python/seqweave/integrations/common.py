@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import agree
 from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.plan.shards import shard_sizes
 from seqweave.plan.work import Pipeline
+from seqweave.ranks.agreement import agree
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 

@@ -16,6 +16,7 @@ class Native(NamedTuple):
     windows: bool = False
     documents: bool = False
     merges: bool = True  # a row's keys may be spread over several calls
+    most_rows: int | None = None
 
 
 class Band(NamedTuple):
@@ -78,6 +79,9 @@ def split_for_kernel(band: Band, native: Native) -> list[Band]:
     that FlashAttention gets right at every aspect ratio. Without, a piece is a full rectangle, a
     causal square, or a strip of rows thin enough for an explicit mask.
     """
+    if native.most_rows and len(band.rows) > native.most_rows:
+        strips = band.cut_rows(list(band.rows[:: native.most_rows]))
+        return [piece for strip in strips for piece in split_for_kernel(strip, native)]
     needs_merge = band.high is not None and band.rows.start + band.high != band.keys.start
     if not native.windows and (band.low is not None or (needs_merge and not native.merges)):
         width = len(band.keys) if band.high is None or band.low is None else band.high - band.low

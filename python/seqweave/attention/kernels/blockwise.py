@@ -14,6 +14,7 @@ from seqweave.attention.kernels.base import (
     KernelOptions,
     KernelResult,
 )
+from seqweave.attention.lossy_sums import LARGE
 
 
 class _Strip(NamedTuple):
@@ -33,10 +34,7 @@ class Blockwise(Kernel):
         lse = q.new_empty(q.shape[:3])
         seed = int(torch.randint(2**62, (), device="cpu")) if options.dropout_p else 0
         for rows, keys, scores, keep in _strips(q, k, options, seed):
-            # The floor makes a row that sees no key come out as zeros.
-            peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(q.dtype).min)
-            weights = scores.sub_(peak).exp_()
-            total = weights.sum(-1, keepdim=True).clamp_(min=1)
+            weights, peak, total = _exponentials(scores)
             lse[:, :, rows] = (peak + total.log()).squeeze(-1)
             weights = weights if keep is None else weights.mul_(keep)
             out[:, rows] = (weights @ v[:, :, keys]).div_(total).transpose(1, 2)
@@ -59,7 +57,7 @@ class Blockwise(Kernel):
             dmask = torch.zeros_like(options.mask, dtype=q.dtype)
         row_terms = (grad * out).sum(-1, keepdim=True)
         for rows, keys, scores, keep in _strips(q, k, options, result.memo):
-            weights = scores.sub_(result.lse[:, :, rows, None]).exp_()
+            weights = _weights(scores, result.lse[:, :, rows, None], options.mask is not None)
             dweights = grad[:, :, rows] @ v[:, :, keys].mT
             dv[:, :, keys] += (weights if keep is None else weights * keep).mT @ grad[:, :, rows]
             dweights = dweights if keep is None else dweights.mul_(keep)
@@ -71,6 +69,24 @@ class Blockwise(Kernel):
             dk[:, :, keys] += dscores.mT @ q[:, :, rows]
         dq, dk = dq.mul_(options.scale), dk.mul_(options.scale)
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), dmask
+
+
+def _exponentials(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In place, less each row's peak; the peaks; and the rows' sums."""
+    # The floors make a row that sees no key come out as zeros.
+    peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+    weights = scores.sub_(peak).exp_()
+    return weights, peak, weights.sum(-1, keepdim=True).clamp_(min=1)
+
+
+def _weights(scores: Tensor, lse: Tensor, is_biased: bool) -> Tensor:
+    """In place. `lse` may cover more keys, and under a huge bias it has lost its sum."""
+    if not is_biased:
+        return scores.sub_(lse).exp_()
+    weights, peak, total = _exponentials(scores)
+    share = peak + total.log() - lse
+    is_rounding = (lse.abs() > LARGE) & (share.abs() <= 8 * torch.finfo(lse.dtype).eps * lse.abs())
+    return weights.mul_(share.masked_fill_(is_rounding, 0).exp_().div_(total))
 
 
 def _head_major(*tensors: Tensor) -> list[Tensor]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
@@ -57,7 +56,7 @@ class FusedKernel(Kernel):
     ) -> Gradients:
         tensors = [*self._padded(q, k, v, grad, result.out), cast(Tensor, result.lse)]
         if not q.is_cpu:  # GPU kernels assume these layouts, unchecked
-            tensors[3:] = [_aligned(x.contiguous()) for x in tensors[3:]]
+            tensors[3:] = [_aligned(x) for x in tensors[3:]]
         packed = options.documents is not None
         padded_q, padded_k, padded_v, grad, out, lse = (x[0] if packed else x for x in tensors)
         result = result._replace(out=out, lse=lse)
@@ -72,11 +71,21 @@ class FusedKernel(Kernel):
             return [q, k, *values]
         # All are copied: beside an odd width, the others' rows are misaligned too.
         pairs = [(q, width), (k, width), *((value, value_width) for value in values)]
-        return [F.pad(x, (0, to - x.shape[3])).contiguous() for x, to in pairs]
+        return [_widened(x, to) for x, to in pairs]
+
+
+def _widened(tensor: Tensor, width: int) -> Tensor:
+    """A copy with fresh strides. `contiguous` would keep those of dimensions of length 1."""
+    wide = tensor.new_zeros(*tensor.shape[:3], width)
+    wide[..., : tensor.shape[3]] = tensor
+    return wide
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.storage_offset() * tensor.itemsize % 16 else tensor
+    """Contiguous, at a 16-byte boundary, and with the usual stride in dimensions of length 1."""
+    if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % 16:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.view(-1).view(tensor.shape)
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:

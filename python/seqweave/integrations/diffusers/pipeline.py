@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from seqweave.agreement import share
 from seqweave.integrations.api import split_of
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.patching import Arguments
+from seqweave.ranks.agreement import share
 
 
 def synchronize_calls(pipeline: Any, split: Split) -> None:
