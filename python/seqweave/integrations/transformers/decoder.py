@@ -58,7 +58,8 @@ class Decoder(Forward):
         # These two are set during a forward, and read only outside the checkpointed layers.
         self.tokens: Tokens | None = None
         self.positions: Tensor | None = None
-        self._counts_from_zero: bool | None = None  # without position_ids; None until rehearsed
+        script = partial(rehearsal.rehearse_decoder, module, self._run_with)
+        self._rehearsal = rehearsal.Rehearsal(module, script)
         kernel = named_kernel(split.options["kernel"])
         self._takes_masks = kernel is None or "mask" in kernel.abilities
         # Users read a model's config, so it is a view only during the forward. Layers keep theirs,
@@ -71,8 +72,7 @@ class Decoder(Forward):
             _Rope(rope, self)
 
     def rehearse(self, batch: int = 1) -> None:
-        if self._counts_from_zero is None:
-            self._counts_from_zero = rehearsal.rehearse_decoder(self.module, self._run_with, batch)
+        self._rehearsal.update(batch)
 
     def own(self, length: int) -> range:
         """This rank's tokens."""
@@ -108,6 +108,7 @@ class Decoder(Forward):
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
+        counts_from_zero = self._rehearsal.finding(batch)
         if inputs.get("output_attentions") or self.module.config.output_attentions:
             raise ValueError("output_attentions: a parallelized model never forms those weights")
         for name, value in inputs.items():
@@ -117,7 +118,7 @@ class Decoder(Forward):
                 refuse(self.module, f"it is not known how its input {name} divides among tokens")
             if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
                 raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
-        if inputs.get("position_ids") is None and not self._counts_from_zero:
+        if inputs.get("position_ids") is None and not counts_from_zero:
             raise ValueError(
                 f"{type(self.module).__name__} works out positions in a way of its own, "
                 "which needs the whole sequence: pass position_ids"

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,24 +38,22 @@ class Head(Forward):
         self.whole_logits = False  # return them beside the loss, as Trainer's metrics need
         self._decoder = decoder
         self._takes_indices = "logits_to_keep" in inspect.signature(module.forward).parameters
-        self._rehearsed_loss: object = None
+        script = partial(rehearsal.rehearse_head, module, decoder.module, self._run_alone)
+        self._rehearsal = rehearsal.Rehearsal(module, script)
         self._loss_adds_up = False
         self.split.set_attribute(module, _ATTRIBUTE, self)
 
     @torch._disable_dynamo
     def rehearse(self, batch: int = 1) -> None:
         self._decoder.rehearse(batch)
-        if self._rehearsed_loss is not self.module.loss_function:
-            self._loss_adds_up = rehearsal.rehearse_head(
-                self.module, self._decoder.module, self._run_alone, batch
-            )
-            self._rehearsed_loss = self.module.loss_function
+        self._rehearsal.update(batch, self.module.loss_function)
 
     def run(self, inputs: Inputs) -> Any:
         self.split.agree_on_inputs(type(self.module).__name__, inputs, model=self.module)
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
+        self._loss_adds_up = self._rehearsal.finding(batch)
         adapters = getattr(self.module, "peft_config", {}).values()
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             refuse(self.module, "activated LoRA counts tokens from the end of the whole sequence")
