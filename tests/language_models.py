@@ -55,6 +55,17 @@ def pair(group, family="llama", **changes):
     return sw.parallelize(tiny(family, **changes), group), tiny(family, **changes)
 
 
+class Before(torch.nn.Module):
+    """Changes a module's input, always or only in training mode."""
+
+    def __init__(self, module, change, always=True):
+        super().__init__()
+        self.module, self.change, self.always = module, change, always
+
+    def forward(self, x):
+        return self.module(self.change(x) if self.always or self.training else x)
+
+
 def token_ids(batch, length, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCABULARY - 1, (batch, length), generator=generator)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from torch import nn
 
 transformers = pytest.importorskip("transformers")
 
 import seqweave as sw  # noqa: E402
 from language_models import (  # noqa: E402
+    Before,
     assert_same_step,
     labelled,
     packed,
@@ -41,15 +41,6 @@ def test_unfit_architectures(ranks):
     ranks(2).run(_architectures)
 
 
-class _Before(nn.Module):
-    def __init__(self, module, change):
-        super().__init__()
-        self.module, self.change = module, change
-
-    def forward(self, x):
-        return self.module(self.change(x))
-
-
 def _hidden_mixing(group):
     def indexed(x):
         return x + torch.arange(x.shape[1])[:, None]
@@ -63,7 +54,7 @@ def _hidden_mixing(group):
         ):
             model = tiny().to(dtype)
             sw.unparallelize(sw.parallelize(model, group))
-            model.set_submodule(name, _Before(model.get_submodule(name), change))
+            model.set_submodule(name, Before(model.get_submodule(name), change))
             with pytest.raises(ValueError, match=reason):
                 sw.parallelize(model, group)
 
