@@ -74,7 +74,7 @@ class _WithoutNoise(TorchDispatchMode):
             return func(args[0], args[1], False)
         result = func(*args, **kwargs or {})
         if op is aten.uniform_:
-            low, high = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+            low, high = args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
             result.fill_((low + high) / 2)
         elif op is aten.normal_:
             result.fill_(args[1] if len(args) > 1 else 0.0)
