@@ -78,10 +78,13 @@ class Mask:
 
 @torch._disable_dynamo
 def make_mask(*, config: ConfigView, mask_function: Callable[..., Any], **_: Any) -> Mask:
-    tokens = config.seqweave_decoder.tokens
+    decoder = config.seqweave_decoder
+    tokens = decoder.tokens
     if tokens is None:
         raise RuntimeError("the layers of a parallelized model run only through its forward")
     rules = list(_rules(mask_function))
+    if any(name == _DOCUMENT_RULE for name, _ in rules):
+        decoder.masks_read_positions = True  # The rehearsal's reversed tokens show it, if so.
     windows = [free["sliding_window"] for name, free in rules if name == "sliding_window_overlay"]
     known = {"causal_mask_function", "sliding_window_overlay", _DOCUMENT_RULE}
     return Mask(

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.generic import is_flash_attention_requested
 
 from seqweave.integrations.transformers.patch import Inputs
 
@@ -16,10 +18,16 @@ class Tokens:
 
     @torch._disable_dynamo  # It branches on the batch's values.
     def __init__(
-        self, inputs: Inputs, batch: int, length: int, attend: Attend, takes_masks: bool
+        self,
+        inputs: Inputs,
+        batch: int,
+        length: int,
+        attend: Attend,
+        takes_masks: bool,
+        at_gaps: bool,
     ) -> None:
         real = _real_tokens(inputs.get("attention_mask"), batch, length)
-        starts = _document_starts(inputs, real, batch, length)
+        starts = _document_starts(inputs, real, batch, length, at_gaps)
         if real is not None and real.all():
             real = None
         if real is not None and not takes_masks:
@@ -47,6 +55,15 @@ class Tokens:
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
+def splits_at_gaps(decoder: Any, use_cache: bool | None) -> bool:
+    """Whether one process would start a document wherever positions do not rise by one."""
+    if use_cache is None:
+        use_cache = getattr(decoder.config, "use_cache", False)
+    checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
+    has_cache = use_cache and not (checkpoints and torch.is_grad_enabled())
+    return not has_cache and not is_flash_attention_requested(decoder.config)
+
+
 def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
     if mask is None:
         return None
@@ -60,7 +77,9 @@ def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
     return mask.bool()
 
 
-def _document_starts(inputs: Inputs, real: Tensor | None, batch: int, length: int) -> Tensor | None:
+def _document_starts(
+    inputs: Inputs, real: Tensor | None, batch: int, length: int, at_gaps: bool
+) -> Tensor | None:
     """[B, S - 1]: whether each token but the first starts a document."""
     if inputs.get("cu_seq_lens_q") is not None or inputs.get("cu_seq_lens_k") is not None:
         return _starts_at_boundaries(inputs, batch, length)
@@ -71,8 +90,10 @@ def _document_starts(inputs: Inputs, real: Tensor | None, batch: int, length: in
     if positions is None:
         return None
     steps = positions.diff().expand(batch, -1)
-    if real is None:
-        return steps != 1  # transformers' own rule
+    if real is None and at_gaps:
+        return steps != 1
+    if real is None:  # A restart, which after a document of one token repeats the lowest position.
+        return (steps < 0) | (positions == positions.amin(1, keepdim=True))[:, 1:]
     if ((steps <= 0).to(real.device) & real[:, 1:] & real[:, :-1]).any():
         raise ValueError(
             "position_ids mark packed documents, but with an attention_mask beside them "
