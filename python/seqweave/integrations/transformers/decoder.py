@@ -26,7 +26,7 @@ from seqweave.integrations.transformers.patch import (
     refuse_cache,
     tokens_or_embeddings,
 )
-from seqweave.integrations.transformers.tokens import Attend, Tokens
+from seqweave.integrations.transformers.tokens import Attend, Tokens, splits_at_gaps
 
 # The dimension along which an input has one entry a token.
 _TOKEN_DIMS = {
@@ -49,12 +49,14 @@ class Request(NamedTuple):
     keep_split: int | None = None  # leave the last hidden state split, if this is the length
     alone: bool = False  # run without the other ranks
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
+    use_cache: bool | None = None  # as the head's caller gave it
 
 
 class Decoder(Forward):
     def __init__(self, module: Any, split: Split) -> None:
         super().__init__(module, split)
         self.request: Request | None = None
+        self.masks_read_positions = False
         # These two are set during a forward, and read only outside the checkpointed layers.
         self.tokens: Tokens | None = None
         self.positions: Tensor | None = None
@@ -133,7 +135,9 @@ class Decoder(Forward):
         """Run the module on the tokens `own`, or on all of them."""
         given = tokens_or_embeddings(inputs)
         batch, length = given.shape[:2]
-        tokens = Tokens(inputs, batch, length, attend, self._takes_masks)
+        use_cache = self.request.use_cache if self.request else inputs.get("use_cache")
+        at_gaps = self.masks_read_positions and splits_at_gaps(self.module, use_cache)
+        tokens = Tokens(inputs, batch, length, attend, self._takes_masks, at_gaps)
         local = {name: x for name, x in inputs.items() if name not in _PACKING}
         positions = None
         if own is not None:

@@ -76,6 +76,7 @@ class Head(Forward):
         return self._takes_indices and is_row
 
     def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
+        request = request._replace(use_cache=inputs.get("use_cache"))
         is_split = request.keep_split is not None
         randomness = forked(self.module, self.split.rank) if is_split else nullcontext()
         with holding(self._decoder, "request", request), randomness:
