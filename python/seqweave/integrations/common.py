@@ -90,7 +90,8 @@ class Split:
                 raise
             raise ValueError(
                 f"{failure}. Every rank of the group must pass the same whole inputs: give the "
-                "ranks the same samples and seeds, or send one rank's with sw.broadcast"
+                "ranks the same samples and seeds, or send one rank's with sw.broadcast. With a "
+                "transformers or TRL Trainer, call share_samples(trainer)"
             ) from None
 
     def set_attribute(self, target: object, name: str, value: object) -> None:
