@@ -1,5 +1,6 @@
 """Makes transformers' Trainer treat each sequence group as one data-parallel rank."""
 
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from transformers.trainer_utils import seed_worker
 
 from seqweave.collectives import broadcast
 from seqweave.integrations.api import split_of, unwrap
+from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.head import head_of
 from seqweave.integrations.transformers.patch import holding
 
@@ -53,6 +55,7 @@ class _Groups:
 
         self._trainer, self._split = trainer, split
         self._count, self._index = len(groups), groups.index(own)
+        trl_trainers.join_ranks(trainer, split.size, self._index)
         self._stock = {}
         for name in ("get_train_dataloader", "_get_num_items_in_batch", "prediction_step"):
             self._stock[name] = getattr(trainer, name)
@@ -60,8 +63,9 @@ class _Groups:
         # Trainer divides its label count, loss scale and batch size by this many ranks, which
         # it takes to hold the same batch.
         trainer.get_tp_size = split.group.size
-        self._stock["track"] = trainer._track_num_input_tokens
-        trainer._track_num_input_tokens = self._count_tokens_once
+        trainer._track_num_input_tokens = partial(self._count_once, trainer._track_num_input_tokens)
+        if trl_trainers.generates(trainer):
+            trainer._generate = partial(self._generate, trainer._generate)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         with holding(self._trainer.accelerator, "prepare_data_loader", self._shard_by_group):
@@ -78,29 +82,41 @@ class _Groups:
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         """Evaluation keeps a batch for each rank, and a group runs its ranks' batches in turn."""
-        inputs, result = self._trainer._prepare_inputs(inputs), None
+        if trl_trainers.generates(self._trainer):
+            trl_trainers.check_evaluation(self._trainer)
+        # Not _prepare_inputs, in which TRL generates.
+        inputs, result = self._trainer._prepare_input(inputs), None
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
         step = self._stock["prediction_step"]
         head = head_of(unwrap(self._trainer.model))
         for turn in range(self._split.size):
-            batch = broadcast(dict(inputs), self._split.group, src=turn)
+            batch = broadcast(inputs, self._split.group, src=turn)
             with holding(head, "whole_logits", not prediction_loss_only) if head else nullcontext():
                 outcome = step(model, batch, prediction_loss_only, *args, **kwargs)
             if turn == self._split.rank:
                 result = outcome
         return result
 
-    def _count_tokens_once(self, inputs: Any) -> None:
+    def _generate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = self._count_once(stock, *args, **kwargs)
+        trl_trainers.log_token_count(self._trainer)
+        return result
+
+    def _count_once(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `stock`, which adds every rank's tokens to the number seen."""
         state = self._trainer.state
         before = state.num_input_tokens_seen
-        self._stock["track"](inputs)
+        result = stock(*args, **kwargs)
         state.num_input_tokens_seen = (
             before + (state.num_input_tokens_seen - before) // self._split.size
         )
+        return result
 
     def _shard_by_group(self, loader: DataLoader[Any], **_: object) -> Any:
         # Imported here, because only Trainer needs accelerate.
         from accelerate.data_loader import prepare_data_loader  # type: ignore[import-untyped]
 
+        trl_trainers.check_sampler(self._trainer, loader.sampler)
         accelerator = self._trainer.accelerator
         # A collator that draws random numbers must draw the same on a group's ranks.
         loader.worker_init_fn = partial(
@@ -121,5 +137,8 @@ class _Groups:
             non_blocking=accelerator.non_blocking,
             use_stateful_dataloader=accelerator.use_stateful_dataloader,
         )
+        # Or gather_for_metrics would take the ranks' token counts for samples, and drop some of
+        # them after a short last batch. No sample is dropped by this.
+        loader._drop_last = True  # type: ignore[attr-defined]
         accelerator._dataloaders.append(loader)
         return loader
