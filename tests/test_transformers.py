@@ -1,6 +1,9 @@
 """Parallelized language models against one process, in loss, logits and gradients."""
 
 import itertools
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -76,6 +79,45 @@ def _documents(group):
 @on_two_and_three
 def test_packed_documents_do_not_see_each_other(ranks, size):
     ranks(size).run(_documents)
+
+
+def _gaps_in_positions(group):
+    def at(*parts):
+        positions = torch.tensor([[position for part in parts for position in part]])
+        return labelled(*positions.shape) | {"position_ids": positions}
+
+    gap, repeat = at(range(10), range(50, 60)), at(range(4), [3, 3], range(4, 7))
+
+    def blind_to_documents(position_ids, **keywords):
+        return transformers.masking_utils.create_causal_mask(**keywords)
+
+    with mock.patch(
+        "transformers.models.llama.modeling_llama.create_causal_mask", blind_to_documents
+    ):
+        assert_same_step(*pair(group), group, gap)
+
+    model, reference = pair(group, use_cache=True)
+    for inputs in gap, repeat, gap | {"use_cache": False}:
+        assert_same_step(model, reference, group, inputs)
+    assert_same_step(model.model, reference.model, group, gap, output="last_hidden_state")
+    both = at([0], range(3), range(50, 53), range(4))
+    logits = model(both["input_ids"], position_ids=both["position_ids"]).logits
+    for document in slice(0, 1), slice(1, 7), slice(7, 11):
+        alone = reference(**{name: x[:, document] for name, x in both.items()})
+        assert_close(logits[:, document], alone.logits)
+
+    for one in model, reference:
+        one.gradient_checkpointing_enable()  # In training, this turns the cache off.
+    assert_same_step(model, reference, group, gap)
+    assert_same_step(model.eval(), reference.eval(), group, gap)
+
+    # flash-attn starts documents only at the lowest position, with or without a cache.
+    model.config._attn_implementation = "flash_attention_2"
+    assert_same_step(model, reference, group, gap | {"use_cache": False}, gap)
+
+
+def test_a_gap_in_positions_means_what_it_does_in_one_process(ranks):
+    ranks(2).run(_gaps_in_positions)
 
 
 def _rope_types(group):
@@ -217,6 +259,36 @@ def _vision_language(group):
 
 def test_vision_tower_runs_whole(ranks):
     ranks(2).run(_vision_language)
+
+
+def _gemma_text_model(group, folder):
+    manual = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text()
+    (recipe,) = (x for x in re.findall("```python\n(.*?)```", manual, re.S) if "Gemma3" in x)
+    names = {"name": folder, "group": group, "sw": sw, "torch": torch}
+    exec(recipe, names)
+    whole = transformers.Gemma3ForConditionalGeneration.from_pretrained(folder)
+    with pytest.raises(ValueError, match="multimodal model around its text decoder"):
+        sw.parallelize(whole, group)
+    model, ids = names["model"], token_ids(2, 11)
+    assert_close(model(ids).logits, whole(ids).logits)
+
+    model.save_pretrained(folder / "text")
+    torch.distributed.barrier(group)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "text")
+    assert saved.generation_config.eos_token_id == [2, 5]
+    assert_same_step(model, saved, group, padded())
+
+
+def test_the_manuals_way_to_gemma_3s_text_model(ranks, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 4, "patch_size": 2}
+    tower = transformers.SiglipVisionConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    config = transformers.Gemma3Config(
+        text_config=tiny_config("gemma3_text"), vision_config=tower, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.generation_config.eos_token_id = [2, 5]
+    whole.save_pretrained(tmp_path)
+    ranks(2).run(_gemma_text_model, tmp_path)
 
 
 class _Maskless(Blockwise):
