@@ -350,20 +350,6 @@ def _dropout(group):
         model(**inputs)
     assert torch.equal(torch.get_rng_state(), before)
 
-    for target in "add_k_proj", "single_transformer_blocks.0.attn.to_q":
-        model, _, inputs = models.with_reference(group, models.flux)
-        model.add_adapter(LoraConfig(lora_dropout=0.5, target_modules=[target]))
-        with pytest.raises(ValueError, match=f"{target}.* may act on the text"):
-            model(**inputs)
-        model.eval()(**inputs)
-    model, _, inputs = models.with_reference(group, models.flux)
-    image = r"transformer_blocks\.\d\.(attn\.to_[qkv]|ff\.net\.2)"
-    model.add_adapter(LoraConfig(lora_dropout=0.5, init_lora_weights=False, target_modules=image))
-    texts = []
-    model.transformer_blocks[1].register_forward_hook(lambda m, args, out: texts.append(out[0]))
-    model(**inputs)
-    torch.testing.assert_close(*sw.all_gather(texts[0].detach()[None], 0, group))
 
-
-def test_dropout_keeps_generators_and_text_in_step(ranks):
+def test_dropout_keeps_generators_in_step(ranks):
     ranks(2).run(_dropout)

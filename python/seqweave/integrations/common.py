@@ -1,7 +1,8 @@
 """What every integration works with: the group, the options, undoable patches, the input check."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,9 +13,12 @@ from torch.distributed import ProcessGroup
 from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
 from seqweave.integrations.fingerprint import fingerprints
+from seqweave.integrations.randomness import drawing
+from seqweave.integrations.settings import compare_weights, settings_of
 from seqweave.plan.shards import shard_sizes
 from seqweave.plan.work import Pipeline
 from seqweave.ranks.agreement import agree
+from seqweave.randomness import is_capturing, next_seed, seeded_stream
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 
@@ -43,21 +47,75 @@ class Split:
             "wire_dtype": wire_dtype,
         }
         self.check = check
+        self._trunk = self  # the Split that this is a branch of, or itself
+        self._is_uneven = False
+        self._weighed: dict[str, int] = {}  # each model's count of weights when last compared
         self._undo: list[Callable[[], object]] = []
 
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
         branch = Split(self.group, check=self.check, **self.options | options)
+        branch._trunk = self._trunk
         self.on_undo(branch.undo)
         return branch
 
     def sizes(self, total: int) -> list[int]:
         """Every rank's share of `total` tokens."""
-        return list(shard_sizes(total, self.size))
+        sizes = list(shard_sizes(total, self.size))
+        if self._trunk._is_uneven:
+            if total <= self.size:
+                raise ValueError(f"{total} tokens are too few for dropout on {self.size} ranks")
+            sizes.reverse()
+            if sizes[0] == sizes[-1]:
+                sizes[0], sizes[-1] = sizes[0] - 1, sizes[-1] + 1
+        return sizes
+
+    @contextmanager
+    def uneven(self) -> Iterator[None]:
+        """For a rehearsal: the last rank has more tokens than the first, whatever their total."""
+        try:
+            self._trunk._is_uneven = True
+            yield
+        finally:
+            self._trunk._is_uneven = False
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
         """`sw.attention` with the user's options, inside a forward whose inputs were agreed on."""
         return attention(q, k, v, self.group, **{"check": False, **self.options, **keywords})
+
+    @contextmanager
+    def forward(
+        self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None = None
+    ) -> Iterator[None]:
+        """Every split forward runs in this, once the ranks agree on `inputs`. It may be nested.
+
+        If `model` trains, the global generators give all ranks one stream in here, which follows
+        from the first rank's. Work on shards must go from that to a rank's own.
+        """
+        seed, will_draw = self._agree_on_forward(operation, inputs, model, error)
+        with nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw):
+            yield
+
+    @torch._disable_dynamo
+    def _agree_on_forward(
+        self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
+    ) -> tuple[int | None, bool]:
+        """Gives the shared seed if the model trains, and whether it has dropout that will draw."""
+        trains, has_dropout = drawing(model)
+        seed = next_seed() if trains else 0
+        if self.check:
+            name, count = type(model).__name__, sum(1 for _ in model.parameters())
+            own = seed, self._weighed.get(name) != count
+            ranks = self.agree_on_inputs(operation, {**settings_of(model), **inputs}, error, own)
+            seed = ranks[0][0]
+            if any(has_new_weights for _, has_new_weights in ranks):
+                compare_weights(model, self.group, operation)
+                self._weighed[name] = count
+        elif error is not None:
+            raise ValueError(f"{operation}: {error}")
+        elif trains and not is_capturing():
+            seed = agree(self.group, operation, {}, [seed])[0][0]
+        return seed if trains else None, has_dropout
 
     @torch._disable_dynamo
     def agree_on_inputs(
@@ -65,26 +123,21 @@ class Split:
         operation: str,
         inputs: Mapping[str, Any],
         error: str | None = None,
-        model: nn.Module | None = None,
-    ) -> None:
+        numbers: Sequence[int] = (),
+    ) -> list[tuple[int, ...]]:
         """Raise the same ValueError on every rank if any has an `error`, or their `inputs` differ.
 
         `inputs` maps names to nests of tensors and plain values, which are compared bit for bit.
-        So are the settings of `model` that decide which exchanges it makes.
-        This takes one header round, and waits for the device once.
+        This takes one header round, and waits for the device once. Gives every rank's `numbers`.
         """
-        if not self.check:
-            if error is not None:
-                raise ValueError(f"{operation}: {error}")
-            return
         modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
-        settings = {} if model is None else _training_settings(model)
         try:
-            fields = fingerprints({**modes, **settings, **self.options, **inputs})
+            fields = fingerprints({**modes, **self.options, **inputs})
         except (RuntimeError, TypeError) as failure:
             fields, error = {}, error or f"the inputs cannot be compared between ranks: {failure}"
+        texts = {name: _Text(x) for name, x in fields.items()}
         try:
-            agree(self.group, operation, {name: _Text(x) for name, x in fields.items()}, (), error)
+            return agree(self.group, operation, texts, numbers, error)
         except ValueError as failure:
             if "ranks disagree" not in str(failure):
                 raise
@@ -117,6 +170,7 @@ class Split:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
+        twin._trunk = copy.deepcopy(self._trunk, memo)
         twin._undo = copy.deepcopy(self._undo, memo)
         return twin
 
@@ -131,17 +185,6 @@ class _Text(str):
     """Appears in messages without quotes."""
 
     __repr__ = str.__str__
-
-
-def _training_settings(model: nn.Module) -> dict[str, str]:
-    modules = list(model.modules())
-    weights = (p for module in modules for p in module._parameters.values() if p is not None)
-    flags = {
-        "training mode": [module.training for module in modules],
-        "gradient checkpointing": [bool(vars(m).get("gradient_checkpointing")) for m in modules],
-        "which parameters train": [p.requires_grad for p in weights if torch.is_grad_enabled()],
-    }
-    return {name: f"{sum(x)} of {len(x)} (pattern {hash(tuple(x)):x})" for name, x in flags.items()}
 
 
 def _autocast_dtypes() -> str:

@@ -24,7 +24,7 @@ def fingerprints(inputs: Mapping[str, Any]) -> dict[str, str]:
     """
     texts: dict[str, str] = {}
     sums: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-    for path, leaf in (pair for name, value in inputs.items() for pair in _leaves(name, value)):
+    for path, leaf in (pair for name, value in inputs.items() for pair in leaves(name, value)):
         texts[path] = _describe(leaf)
         if isinstance(leaf, Tensor) and leaf.numel():
             sums[leaf.device][path] = _weighted_sums(leaf)
@@ -36,16 +36,16 @@ def fingerprints(inputs: Mapping[str, Any]) -> dict[str, str]:
     return texts
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(f"{path}.{key}", item)
+            yield from leaves(f"{path}.{key}", item)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _leaves(f"{path}[{index}]", item)
+            yield from leaves(f"{path}[{index}]", item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
-            yield from _leaves(f"{path}.{field.name}", getattr(value, field.name))
+            yield from leaves(f"{path}.{field.name}", getattr(value, field.name))
     else:
         yield path, value
 

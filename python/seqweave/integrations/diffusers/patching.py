@@ -9,6 +9,7 @@ from torch import nn
 
 from seqweave.integrations.api import unwrap
 from seqweave.integrations.common import Split
+from seqweave.integrations.randomness import is_dropout
 
 
 class Patch:
@@ -72,6 +73,7 @@ class Watch:
                 *module._modules.values(),
                 len(module._forward_pre_hooks) + len(module._forward_hooks),
                 vars(module).get("processor"),
+                is_dropout(module),
                 # Model offloading gives the root a new forward for every video.
                 None if module is self._model else vars(module).get("forward"),
                 *diffusers_hooks(module),

@@ -32,7 +32,8 @@ def _synchronized(stock: type) -> type:
         named = arguments.named(args, kwargs)
         # One rank may well be alone in showing progress.
         inputs = {name: x for name, x in named.items() if not name.startswith("callback")}
-        split.agree_on_inputs(stock.__name__, inputs)
+        if split.check:
+            split.agree_on_inputs(stock.__name__, inputs)
         with _first_ranks_noise(split, pipeline._execution_device):
             return stock.__call__(pipeline, *args, **kwargs)
 
@@ -47,11 +48,14 @@ def _first_ranks_noise(split: Split, device: torch.device) -> Iterator[None]:
     """
     own = _random_state(device)
     first = share(split.group, own if split.rank == 0 else None)[0]
-    _set_random_state(first, device)
+    succeeded = False
     try:
+        _set_random_state(first, device)
         yield
+        succeeded = True
     finally:
-        if own != first:  # Ranks that were in step stay so, and the others get their own back.
+        # Ranks that were in step stay so, wherever each has failed. The others get their own back.
+        if own != first or not succeeded:
             _set_random_state(own, device)
 
 

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from seqweave.collectives import all_gather
 from seqweave.integrations.api import unwrap
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.caches import adapt_caches
+from seqweave.integrations.diffusers.dropout import Dropouts
 from seqweave.integrations.diffusers.exchange import (
     CARRIED,
     USE_SDPA,
@@ -19,16 +22,10 @@ from seqweave.integrations.diffusers.exchange import (
 )
 from seqweave.integrations.diffusers.patching import Arguments, Patch, Watch, find
 from seqweave.integrations.diffusers.plan import Call, Plan, Rule, own_tokens
-from seqweave.integrations.randomness import Fork
+from seqweave.integrations.randomness import noted_stream
 
 # diffusers' attention backends that go through scaled_dot_product_attention.
 _SDPA_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
-# A module that has a layer for the text alone gives these others only the split tokens.
-_WITHOUT_TEXT = {
-    "add_k_proj": ("to_q", "to_k", "to_v", "to_out"),
-    "ff_context": ("ff",),
-    "txt_mlp": ("img_mlp",),
-}
 
 
 class SplitTransformer:
@@ -40,7 +37,10 @@ class SplitTransformer:
 
     def __init__(self, model: nn.Module, split: Split, plan: Plan) -> None:
         self.model, self.split, self.plan = model, split, plan
-        self._fork: Fork | None = None
+        self.scope: ExitStack | None = None  # during a call; what it holds ends with the call
+        self.running = False
+        texts = [spec.text for spec in plan.attention.values() if spec.text]
+        self._dropouts = Dropouts(model, split, texts[0] if texts else None)
         self.total: int | None = None
         self._arguments = _checked_arguments(model, plan.inputs.get("", ()))
         self._attention: list[AttentionPatch] = []
@@ -50,16 +50,16 @@ class SplitTransformer:
         self._refresh()
         # Hooks, because offloading and caches replace `forward` and later put back what they found.
         split.add_pre_hook(model, self._begin)
-        split.add_hook(model, self._end, always_call=True)
-
-    @property
-    def running(self) -> bool:
-        return self._fork is not None
+        split.add_hook(model, self._end)
+        for name in "_call_impl", "_compiled_call_impl":
+            if getattr(model, name) is not None:
+                _Scope(self, name)
 
     def _patch_layers(self, split: Split) -> None:
         model, plan = self.model, self.plan
         self._attention = []  # The old ones are retired, even if a cache is now refused.
         self._caches = adapt_caches(model, split)
+        self._dropouts.patch_layers(split)
         for pattern, rules in plan.inputs.items():
             for module in find(model, pattern) if pattern else ():
                 _InputPatch(model, split, module, rules)
@@ -86,25 +86,41 @@ class SplitTransformer:
 
     @torch._disable_dynamo
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.scope is None:
+            raise not_through_call()
         whole = self._arguments.named(args, kwargs)
-        call, error = Call(model, dict(whole), self.split), None
+        call, kind, error = Call(model, dict(whole), self.split), None, None
         try:
             self._refresh()
-            if any(spec.text for spec in self.plan.attention.values()):
-                _refuse_dropout_on_text(model)
+            kind = self._dropouts.kind_of(whole)
+            if kind is not None and self._caches:
+                raise ValueError("a step cache cannot be used with dropout: call model.eval()")
             self._cut(call)
         except Exception as failure:  # The other ranks must hear of it, whatever it is.
             error = str(failure) if isinstance(failure, ValueError) else repr(failure)
+        must_rehearse = kind is not None and kind not in self._dropouts.known
         settings = {
             "attention layers": len(self._attention),
             "processors": ", ".join(sorted({patch.caller for patch in self._attention})),
             "cache": self._caches,
+            "whether dropout is yet to be rehearsed": must_rehearse,
         }
-        name = type(model).__name__
-        self.split.agree_on_inputs(name, {**settings, **whole}, error, model)
-        self._fork = Fork(model, self.split.rank)
-        self.total = call.total
+        enter, total = self.scope.enter_context, call.total
+        enter(self.split.forward(type(model).__name__, {**settings, **whole}, model, error))
+        self.running, self.total = True, total
+        if kind is not None:
+            if must_rehearse:
+                self._dropouts.rehearse(kind, partial(self._rehearsal, whole, len(args)), total)
+            self._dropouts.choose(kind)
+        tokens = 0 if total is None else own_tokens(total, self.split)[1]
+        enter(noted_stream(model, self.split.rank, tokens))
         return self._arguments.passed(call.arguments, len(args))
+
+    def _rehearsal(self, whole: dict[str, Any], positional: int) -> None:
+        call = Call(self.model, dict(whole), self.split)
+        self._cut(call)
+        args, kwargs = self._arguments.passed(call.arguments, positional)
+        self.model.forward(*args, **kwargs)
 
     def _cut(self, call: Call) -> None:
         plan = self.plan
@@ -118,10 +134,29 @@ class SplitTransformer:
             call.arguments[plan.carrier] = {**given, CARRIED: call.total}
 
     @torch._disable_dynamo
-    def _end(self, model: nn.Module, *call: Any) -> None:
-        fork, self._fork = self._fork, None
-        if fork is not None:
-            fork.join(succeeded=call[-1] is not None)  # After an error there is no output.
+    def _end(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        """The user's later hooks get the caller's generators."""
+        if self.scope is not None:
+            self.scope.close()
+
+
+class _Scope(Patch):
+    """Goes round the model's hooks, none of which would hear of a KeyboardInterrupt."""
+
+    def __init__(self, owner: SplitTransformer, name: str) -> None:
+        super().__init__(owner.model, owner.split)
+        self.owner = owner
+        self.replace(owner.model, name, self.call)
+
+    @torch._disable_dynamo(recursive=False)
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model is None or self.owner.scope is not None:
+            return self.original(*args, **kwargs)
+        try:
+            with ExitStack() as self.owner.scope:
+                return self.original(*args, **kwargs)
+        finally:
+            self.owner.scope, self.owner.running = None, False
 
 
 class _InputPatch(Patch):
@@ -156,20 +191,6 @@ class _OutputPatch(Patch):
         if total is None:
             return all_gather(output, self.dim, group)
         return all_gather(output, self.dim, group, sizes=self.split.sizes(total), check=False)
-
-
-def _refuse_dropout_on_text(module: nn.Module, path: str = "") -> None:
-    if isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p:
-        raise ValueError(
-            f"the dropout {path[1:]} may act on the text, which joint attention needs to be equal "
-            "on all ranks, but each would draw its own mask. Set it to 0 (for a LoRA, "
-            "lora_dropout=0), or call model.eval()"
-        )
-    children = {name: child for name, child in module._modules.items() if child is not None}
-    safe = [name for text, names in _WITHOUT_TEXT.items() if text in children for name in names]
-    for name, child in children.items():
-        if name not in safe:
-            _refuse_dropout_on_text(child, f"{path}.{name}")
 
 
 def _checked_arguments(module: nn.Module, rules: Sequence[Rule]) -> Arguments:

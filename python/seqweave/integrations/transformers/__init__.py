@@ -14,6 +14,7 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
 from seqweave.integrations.transformers.decoder import Decoder
 from seqweave.integrations.transformers.head import Head
+from seqweave.integrations.transformers.patch import Whole
 from seqweave.integrations.transformers.trainer import share_samples
 
 __all__ = ["install", "share_samples"]
@@ -24,6 +25,8 @@ def install(model: nn.Module, split: Split) -> None:
     outermost = decoder = Decoder(find_decoder(model), split)
     if has_language_head(model):
         outermost = Head(model, decoder)
+    elif model is not decoder.module:
+        Whole(model, split)
     if _can_run(model):  # Otherwise the first forward rehearses.
         outermost.rehearse()
 

@@ -13,7 +13,7 @@ from seqweave.attention.api import attention
 from seqweave.attention.kernels.choice import named_kernel
 from seqweave.collectives import all_gather
 from seqweave.integrations.common import Split
-from seqweave.integrations.randomness import forked
+from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
 from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
@@ -27,6 +27,7 @@ from seqweave.integrations.transformers.patch import (
     tokens_or_embeddings,
 )
 from seqweave.integrations.transformers.tokens import Attend, Tokens, splits_at_gaps
+from seqweave.randomness import rank_stream
 
 # The dimension along which an input has one entry a token.
 _TOKEN_DIMS = {
@@ -50,6 +51,7 @@ class Request(NamedTuple):
     alone: bool = False  # run without the other ranks
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
     use_cache: bool | None = None  # as the head's caller gave it
+    scope: ExitStack | None = None  # where to keep this rank's random stream, if the head needs it
 
 
 class Decoder(Forward):
@@ -83,9 +85,12 @@ class Decoder(Forward):
         return range(start, start + sizes[self.split.rank])
 
     def run(self, inputs: Inputs) -> Any:
-        request = self.request or Request()
-        if self.request is None:
-            self.split.agree_on_inputs(type(self.module).__name__, inputs, model=self.module)
+        if self.request is not None:
+            return self._run(inputs, self.request)
+        with self.split.forward(type(self.module).__name__, inputs, self.module):
+            return self._run(inputs, Request())
+
+    def _run(self, inputs: Inputs, request: Request) -> Any:
         batch, length = self._check(inputs, request)
         if request.keep_split not in (None, length):
             refuse(self.module, f"it was given {length} tokens for the {request.keep_split} passed")
@@ -95,7 +100,9 @@ class Decoder(Forward):
             return as_asked(output, inputs, self.module)
 
         sizes = self.split.sizes(length)
-        with forked(self.module, self.split.rank):
+        with ExitStack() as scope:
+            if request.scope is not None or drawing(self.module)[0]:
+                (request.scope or scope).enter_context(rank_stream(self.split.rank))
             output = self._run_with(
                 inputs, partial(self.split.attention, sizes=sizes), self.own(length)
             )

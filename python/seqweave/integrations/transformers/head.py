@@ -1,8 +1,8 @@
 """The language-model head: the whole batch's loss or logits, from each rank's own tokens."""
 
 import inspect
-from contextlib import nullcontext
 from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_gather, all_reduce
-from seqweave.integrations.randomness import forked
+from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.bounds import Bound
@@ -49,7 +49,10 @@ class Head(Forward):
         self._rehearsal.update(batch, self.module.loss_function)
 
     def run(self, inputs: Inputs) -> Any:
-        self.split.agree_on_inputs(type(self.module).__name__, inputs, model=self.module)
+        with self.split.forward(type(self.module).__name__, inputs, self.module):
+            return self._run_agreed(inputs)
+
+    def _run_agreed(self, inputs: Inputs) -> Any:
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
@@ -77,9 +80,11 @@ class Head(Forward):
 
     def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
         request = request._replace(use_cache=inputs.get("use_cache"))
-        is_split = request.keep_split is not None
-        randomness = forked(self.module, self.split.rank) if is_split else nullcontext()
-        with holding(self._decoder, "request", request), randomness:
+        # What comes before the decoder is whole. What comes after it may still be on shards.
+        draws_on_shards = request.keep_split is not None and drawing(self.module)[0]
+        with ExitStack() as scope:
+            request = request._replace(scope=scope if draws_on_shards else None)
+            scope.enter_context(holding(self._decoder, "request", request))
             output: ModelOutput = self.__wrapped__(
                 **inputs | {"use_cache": False, "return_dict": True}
             )

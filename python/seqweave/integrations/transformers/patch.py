@@ -40,6 +40,14 @@ class Forward:
         self.__dict__ = {"__wrapped__": self.__wrapped__, "_active": False}
 
 
+class Whole(Forward):
+    """A model round the decoder, such as a classifier, whose own layers run whole on every rank."""
+
+    def run(self, inputs: Inputs) -> Any:
+        with self.split.forward(type(self.module).__name__, inputs, self.module):
+            return self.__wrapped__(**inputs)
+
+
 def tokens_or_embeddings(inputs: Inputs) -> Tensor:
     ids = inputs.get("input_ids")
     given = inputs.get("inputs_embeds") if ids is None else ids
@@ -69,8 +77,8 @@ def as_asked(output: ModelOutput, inputs: Inputs, module: nn.Module) -> Any:
 def holding(target: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute for the length of a block."""
     previous = getattr(target, name)
-    setattr(target, name, value)
     try:
+        setattr(target, name, value)
         yield
     finally:
         setattr(target, name, previous)
