@@ -19,8 +19,8 @@ def with_usp(group, check, *args):
         return check(group, *args)
 
 
-def freqs_of(tokens):
-    return torch.exp(1j * draw(7, tokens, 1, 2))
+def freqs_of(tokens, heads=1):
+    return torch.exp(1j * draw(7, tokens, heads, 2))
 
 
 def rotated(x, freqs, heads):
@@ -50,9 +50,9 @@ def cuts(group):
 
 
 def attention(group, hooked):
-    for tokens in 1, 5, 7, 9:
+    for tokens, heads in (1, 1), (5, 1), (7, 1), (9, 1), (1, 3), (7, 3):
         for cut in cuts(group):
-            layer, whole_layer, freqs = SelfAttention(), SelfAttention(), freqs_of(tokens)
+            layer, whole_layer, freqs = SelfAttention(), SelfAttention(), freqs_of(tokens, heads)
             if hooked:
                 for each in layer, whole_layer:
                     each.norm_k.register_forward_hook(lambda norm, args, output: 2 * output)
@@ -72,8 +72,8 @@ def test_attention_ignores_padding_and_can_be_trained(ranks, size, hooked):
 
 
 def rope(group):
-    for tokens in 2, 5, 8, 9:
-        x, freqs = draw(0, 2, tokens, 12), freqs_of(tokens)
+    for tokens, heads in (2, 1), (5, 1), (8, 1), (9, 1), (5, 3):
+        x, freqs = draw(0, 2, tokens, 12), freqs_of(tokens, heads)
         for cut in cuts(group):
             same(usp.rope_apply(cut(x), freqs, 3), cut(rotated(x, freqs, 3)))
             assert usp.rope_apply(cut(x).bfloat16(), freqs, 3).dtype == torch.bfloat16

@@ -162,6 +162,8 @@ def errors(group):
     model, odd = bound(build(WanModel, image=True)), group.rank() == 1
     with pytest.raises(ValueError, match="disagree on grid"):
         model(**inputs_of(7 if odd else 9, True))
+    with pytest.raises(ValueError, match="disagree on context"):
+        model(**inputs_of(7, True) | {"context": noise(2, 5, 8) + odd})
     with pytest.raises(ValueError, match="needs y"):
         model(**inputs_of(7, True) | ({"y": None} if odd else {}))
     with pytest.raises(ValueError, match="disagree on checkpointing"):
@@ -194,3 +196,30 @@ def pipeline(group):
 
 def test_diffsynths_own_pipeline_pads_the_shards_and_adds_vace(ranks):
     ranks(4).run(with_usp, pipeline)
+
+
+def speech_to_video(group):
+    from diffsynth.models.wan_video_dit_s2v import WanS2VModel
+    from diffsynth.pipelines.wan_video import WanVideoPipeline, model_fn_wans2v
+
+    torch.manual_seed(0)
+    sizes = {"in_dim": 3, "out_dim": 3, "text_dim": 8, "freq_dim": 8, "cond_dim": 3}
+    audio = {"audio_dim": 4, "num_audio_token": 2, "audio_inject_layers": [0]}
+    whole = WanS2VModel(**WIDTHS, **sizes, **audio, num_layers=2)
+    split = copy.deepcopy(whole)
+    inputs = {
+        "latents": noise(1, 3, 3, 8, 8),
+        "timestep": torch.tensor([992.0]),
+        "context": noise(1, 5, 8),
+        "audio_embeds": noise(1, 25, 4, 8),
+        "motion_latents": noise(1, 16, 19, 8, 8),
+        "s2v_pose_latents": None,
+    }
+    sys.modules["diffsynth.utils.xfuser"] = sys.modules["xfuser.core.distributed"] = usp
+    WanVideoPipeline.enable_usp(SimpleNamespace(dit=split, dit2=None, vace=None, vace2=None))
+    output = model_fn_wans2v(split, **inputs, use_unified_sequence_parallel=True)
+    compare(group, output, split, model_fn_wans2v(whole, **inputs), whole)
+
+
+def test_diffsynths_own_speech_to_video(ranks):
+    ranks(4).run(with_usp, speech_to_video)

@@ -26,7 +26,7 @@ class Positions:
         self.group, self.sizes = group, sizes
         rows = consecutive(sizes)[place_in(group)[0]]
         self.start, self.count = rows.start, len(rows)
-        self.turns = freqs[rows.start : rows.stop, 0]
+        self.turns = freqs[rows.start : rows.stop]  # [s, 1 or H, D / 2]
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -67,9 +67,9 @@ def locate(
         lengths = sum(agree(group, operation, fields, lengths), ())
     if x.dim() != 3:
         raise ValueError(f"x must be [B, s, H * D], not {list(x.shape)}")
-    if freqs.dim() != 3 or freqs.shape[1] != 1 or not freqs.is_complex():
+    if not freqs.is_complex() or freqs.dim() != 3:
         raise ValueError(
-            f"freqs must be complex [S, 1, D / 2], not {freqs.dtype} {list(freqs.shape)}"
+            f"freqs must be complex [S, 1 or H, D / 2], not {freqs.dtype} {list(freqs.shape)}"
         )
     total, longest = len(freqs), -(-len(freqs) // len(lengths))
     if set(lengths) == {longest}:
@@ -85,26 +85,35 @@ def locate(
 def attend(layer: Any, x: Tensor, positions: Positions) -> Tensor:
     real = x[:, : positions.count]
     q, k, v = layer.q(real), layer.k(real), layer.v(real)
-    norms: dict[str, Any] = {}
-    if _is_plain(layer.norm_q) and _is_plain(layer.norm_k) and layer.norm_q.eps == layer.norm_k.eps:
-        norms = dict(
-            q_weight=layer.norm_q.weight, k_weight=layer.norm_k.weight, eps=layer.norm_q.eps
-        )
-    else:
-        q, k = layer.norm_q(q).to(v.dtype), layer.norm_k(k).to(v.dtype)
     heads = layer.num_heads, v.shape[2] // layer.num_heads
-    precise = torch.promote_types(v.dtype, torch.float32)
-    cos, sin = positions.turns.real.to(precise), positions.turns.imag.to(precise)
+    turns, norm_q, norm_k = positions.turns, layer.norm_q, layer.norm_k
+    can_fuse_rope = turns.shape[1] == 1
+    fused: dict[str, Any] = {}
+    if can_fuse_rope and _is_plain(norm_q) and _is_plain(norm_k) and norm_q.eps == norm_k.eps:
+        fused = dict(q_weight=norm_q.weight, k_weight=norm_k.weight, eps=norm_q.eps)
+    else:
+        q, k = norm_q(q).to(v.dtype), norm_k(k).to(v.dtype)
+    if can_fuse_rope:
+        precise = torch.promote_types(v.dtype, torch.float32)
+        fused |= dict(cos=turns[:, 0].real.to(precise), sin=turns[:, 0].imag.to(precise))
+    else:
+        q, k = (rotated(each, turns, layer.num_heads) for each in (q, k))
     output = attention(
         q.unflatten(2, heads),
         k.unflatten(2, heads),
         v.unflatten(2, heads),
         positions.group,
-        qk_transform=NormRope(cos=cos, sin=sin, **norms),
+        qk_transform=NormRope(**fused) if fused else None,
         sizes=positions.sizes,
         check=False,
     )
     return padded(layer.o(output.flatten(2)), 1, x.shape[1])
+
+
+def rotated(x: Tensor, turns: Tensor, heads: int) -> Tensor:
+    """[B, s, H * D], with each pair of channels multiplied by its complex number in `turns`."""
+    pairs = x.double().unflatten(2, (heads, x.shape[2] // heads // 2, 2))
+    return torch.view_as_real(torch.complex(*pairs.unbind(-1)) * turns).flatten(2).to(x.dtype)
 
 
 def padded(x: Tensor, dim: int, length: int, value: int = 0) -> Tensor:

@@ -7,8 +7,10 @@ when averaged over all ranks, as DDP and FSDP do.
 
 import contextlib
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -19,9 +21,18 @@ from torch.utils.checkpoint import checkpoint
 
 from seqweave import collectives
 from seqweave.collectives.request import place_in
+from seqweave.compiling import between_graphs
 from seqweave.dropin._shared import refuse
-from seqweave.dropin._wan_attention import Positions, agree_on_forward, attend, locate, padded
 from seqweave.ranks.agreement import agree
+from seqweave.dropin._wan_attention import (
+    Positions,
+    agree_on_forward,
+    attend,
+    locate,
+    padded,
+    rotated,
+)
+from seqweave.integrations.fingerprint import fingerprints
 
 
 @dataclass(frozen=True)
@@ -91,17 +102,17 @@ def pad_freqs(original_tensor: Tensor, target_len: int) -> Tensor:
 
 
 def rope_apply(x: Tensor, freqs: Tensor, num_heads: int) -> Tensor:
-    """Rotate the local [B, s, H * D] by its rows of the whole complex [S, 1, D / 2] `freqs`."""
-    turns = pad_freqs(locate(x, freqs, _group, "rope_apply").turns, x.shape[1]).unsqueeze(1)
-    pairs = x.double().unflatten(2, (num_heads, x.shape[2] // num_heads // 2, 2))
-    turned = torch.complex(*pairs.unbind(-1)) * turns
-    return torch.view_as_real(turned).flatten(2).to(x.dtype)
+    """Rotate the local [B, s, H * D] by its rows of the whole complex [S, 1 or H, D/2] `freqs`."""
+    return rotated(
+        x, pad_freqs(locate(x, freqs, _group, "rope_apply").turns, x.shape[1]), num_heads
+    )
 
 
 def usp_attn_forward(self: nn.Module, x: Tensor, freqs: Tensor | Positions) -> Tensor:
     """A Wan `SelfAttention`'s forward on this rank's shard, padded or not."""
     if not isinstance(freqs, Positions):
         freqs = agree_on_forward(self, [x], freqs, _group, "usp_attn_forward")
+        _adapt_speech_to_video()
     return attend(self, x, freqs)
 
 
@@ -118,6 +129,7 @@ def usp_dit_forward(
 ) -> Tensor:
     """A `WanModel`'s forward. Every rank passes the whole input and gets the whole output."""
     name = "usp_dit_forward"
+    values = _checksums(video=x, timestep=timestep, context=context, clip=clip_feature, y=y)
     time = self.time_embedding(sinusoidal_embedding_1d(self.freq_dim, timestep).to(x.dtype))
     modulation = self.time_projection(time).unflatten(1, (6, self.dim))
     context = self.text_embedding(context)
@@ -135,7 +147,14 @@ def usp_dit_forward(
     recompute = offload or (self.training and use_gradient_checkpointing)
     x = get_current_chunk(tokens)
     positions = agree_on_forward(
-        self, [x, context, modulation], freqs, _group, name, grid=grid, checkpointing=recompute
+        self,
+        [x, context, modulation],
+        freqs,
+        _group,
+        name,
+        grid=grid,
+        checkpointing=recompute,
+        **values,
     )
     for block in self.blocks:
         x = _run(block, recompute, offload, x, context, modulation, positions)
@@ -166,6 +185,7 @@ def usp_vace_forward(
         "usp_vace_forward",
         vace_context=[list(video.shape) for video in videos],
         checkpointing=recompute,
+        **_checksums(context=context, t_mod=t_mod, control=vace_context),
     )
     whole = torch.cat([padded(_tokens_and_grid(video)[0], 1, len(freqs)) for video in videos])
     hints = padded(whole.narrow(1, positions.start, positions.count), 1, x.shape[1])
@@ -193,6 +213,42 @@ def all_to_all_4d(x: Tensor, scatter_dim: int, gather_dim: int) -> Tensor:
 
 def is_evenly_divisible(seq_len: int) -> bool:
     return seq_len % get_sequence_parallel_world_size() == 0
+
+
+@between_graphs
+def _checksums(**whole: object) -> dict[str, str]:
+    return fingerprints(whole) if get_sequence_parallel_world_size() > 1 else {}
+
+
+@between_graphs
+def _adapt_speech_to_video() -> None:
+    """DiffSynth's pipeline hands S2V's audio layers a shard, which they take for all the frames."""
+    module = sys.modules.get("diffsynth.models.wan_video_dit_s2v")
+    stock = vars(module.WanS2VModel)["after_transformer_block"] if module else None
+    if module and not isinstance(stock, partialmethod):
+        module.WanS2VModel.after_transformer_block = partialmethod(_inject_audio, stock)
+
+
+def _inject_audio(
+    model: Any,
+    stock: Callable[..., Tensor],
+    block_idx: int,
+    hidden_states: Tensor,
+    audio_emb_global: Tensor,
+    audio_emb: Tensor,
+    original_seq_len: int,
+    use_unified_sequence_parallel: bool = False,
+) -> Tensor:
+    """Without the last argument, `original_seq_len` counts only this rank's tokens of video."""
+    audio, length = (audio_emb_global, audio_emb), int(original_seq_len)
+    forward = model.blocks[block_idx].self_attn.forward
+    is_split = getattr(forward, "__func__", None) is usp_attn_forward
+    if _group is None or not is_split or block_idx not in model.audio_injector.injected_block_id:
+        return stock(model, block_idx, hidden_states, *audio, length, use_unified_sequence_parallel)
+    if not use_unified_sequence_parallel:
+        length = sum(own for (own,) in agree(_group, "after_transformer_block", {}, [length]))
+    whole = stock(model, block_idx, gather_all_chunks(hidden_states).clone(), *audio, length)
+    return get_current_chunk(whole)
 
 
 def _tokens_and_grid(patches: Any) -> tuple[Tensor, tuple[int, ...]]:
