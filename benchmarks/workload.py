@@ -13,7 +13,6 @@ from benchmarks.cases import OURS, SPAN, Case
 from benchmarks.peers import Attention
 from benchmarks.serial import even_slices, sdpa, serial_attention
 from benchmarks.timing import Step
-from seqweave.plan import cost
 
 
 def exchange_step(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> Step:
@@ -107,7 +106,7 @@ class Workload:
             return None
         inputs = [x.detach().requires_grad_(backward) for x in self.shard[:3]]
         plan = sw.explain(*inputs, group, is_causal=case.causal, **self._wire())
-        return cost.predict(plan.call.plan, plan.machine, plan.call.setting, backward).seconds
+        return plan.predicted()[backward].seconds
 
     def _wire(self) -> dict[str, Any]:
         return {"wire_dtype": getattr(torch, self.case.wire_dtype)} if self.case.wire_dtype else {}

@@ -1,5 +1,6 @@
 """A call of attention described by a few numbers, and its comparison with one process."""
 
+import itertools
 import random
 from dataclasses import dataclass, field, replace
 
@@ -49,8 +50,10 @@ class Case:
         """Indices into the whole sequence of the rows that `rank` holds."""
         sizes = (keys and self.key_sizes) or self.sizes
         lead, trail = self.options.get("replicated", (0, 0))
-        start, end = lead + sum(sizes[:rank]), lead + sum(sizes)
-        return [*range(lead), *range(start, start + sizes[rank]), *range(end, end + trail)]
+        end = lead + sum(sizes)
+        owners = owners_of(sum(sizes), len(sizes), self.options.get("order") or sizes)
+        own = (lead + token for token, owner in enumerate(owners) if owner == rank)
+        return [*range(lead), *own, *range(end, end + trail)]
 
     def whole_inputs(self):
         generator = torch.Generator().manual_seed(self.seed)
@@ -109,6 +112,42 @@ class Case:
         return {name: x.requires_grad_(self.trains(name)) for name, x in inputs.items()}
 
 
+def owners_of(total, ranks, order):
+    """Each token's rank. `order` may also be the sizes of shards that follow the ranks."""
+    if order == "zigzag":
+        pieces = torch.arange(total).tensor_split(2 * ranks)
+        return [min(i, 2 * ranks - 1 - i) for i, x in enumerate(pieces) for _ in range(len(x))]
+    is_order = isinstance(order, sw.Order)
+    pairs = zip(order.owners, order.lengths, strict=True) if is_order else enumerate(order)
+    return [rank for rank, length in pairs for _ in range(length)]
+
+
+def sizes_in(order, total, ranks):
+    return tuple(map(owners_of(total, ranks, order).count, range(ranks)))
+
+
+def visible(rows, keys, is_causal=False, window=None, cu_seqlens=None, blocks=None):
+    """The definition of the patterns, as [rows, keys]."""
+    row, key = torch.arange(rows)[:, None], torch.arange(keys)
+    seen = (key <= row) | (not is_causal)
+    left, right = window or (None, None)
+    if left is not None:
+        seen = seen & (key >= row - left)
+    if right is not None:
+        seen = seen & (key <= row + right)
+    if cu_seqlens is not None:
+        edges = torch.as_tensor(cu_seqlens)
+        seen = seen & ((row[..., None] >= edges).sum(-1) == (key[:, None] >= edges).sum(-1))
+    if blocks is not None:
+        in_a_block = torch.zeros_like(seen)
+        for top, bottom, left, right, *causal in blocks:
+            block = torch.ones(bottom - top, right - left, dtype=torch.bool)
+            diagonal = block.shape[1] - block.shape[0]
+            in_a_block[top:bottom, left:right] |= block.tril(diagonal) if any(causal) else block
+        seen = seen & in_a_block
+    return seen
+
+
 def _laid_out(layout, q, k, v):
     if layout == "fused" and q.shape[1] == k.shape[1]:
         flat = [x.flatten(2) for x in (q, k, v)]
@@ -155,6 +194,7 @@ def dense_attention(
     scale=None,
     window=None,
     cu_seqlens=None,
+    blocks=None,
     qk_transform=None,
     **_,
 ):
@@ -165,17 +205,7 @@ def dense_attention(
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (
         q.shape[3] ** -0.5 if scale is None else scale
     )
-    row = torch.arange(q.shape[1], device=q.device)[:, None]
-    key = torch.arange(k.shape[1], device=q.device)
-    seen = (key <= row) | (not is_causal)
-    left, right = window or (None, None)
-    if left is not None:
-        seen = seen & (key >= row - left)
-    if right is not None:
-        seen = seen & (key <= row + right)
-    if cu_seqlens is not None:
-        edges = torch.as_tensor(cu_seqlens, device=q.device)
-        seen = seen & ((row[..., None] >= edges).sum(-1) == (key[:, None] >= edges).sum(-1))
+    seen = visible(q.shape[1], k.shape[1], is_causal, window, cu_seqlens, blocks).to(q.device)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         seen = seen & attn_mask
     elif attn_mask is not None:
@@ -250,7 +280,7 @@ def check(pool, *cases, backend="native", tolerance=1e-9, attend=sw.attention):
         assert_matches(case, results, tolerance)
 
 
-def random_pipeline(draw):
+def random_pipeline(draw, ranks):
     return sw.Pipeline(
         chunks=draw.randint(1, 5),
         ahead=draw.randint(1, 3),
@@ -259,7 +289,23 @@ def random_pipeline(draw):
         first=draw.randint(0, 3),
         last=draw.randint(0, 3),
         parts=draw.randint(2, 4),
+        row_groups=draw.choice([ranks, *(n for n in range(1, ranks + 1) if ranks % n == 0)]),
+        balance=draw.choice([0, 0.6, 1, 1]),
     )
+
+
+def random_blocks(draw, rows, keys):
+    def span(length):
+        return sorted(draw.randint(0, length) for _ in range(2))
+
+    count = draw.choice([0, 1, 2, 3, 3, 4, 6])
+    return [sw.MaskBlock(*span(rows), *span(keys), draw.random() < 0.5) for _ in range(count)]
+
+
+def random_order(draw, total, ranks):
+    edges = [0, *sorted(draw.randint(0, total) for _ in range(2 * ranks)), total]
+    lengths = [b - a for a, b in itertools.pairwise(edges)]
+    return sw.Order(lengths, [draw.randrange(ranks) for _ in lengths])
 
 
 def random_form(draw, width, rotates=True):
@@ -280,6 +326,10 @@ def random_case(seed, ranks):
     kv_heads = draw.randint(1, 5)
     heads = kv_heads * draw.choice([1, 1, 2, 3])
     sizes, key_sizes, batch = lengths(), sometimes(0.2, lengths()), draw.choice([1, 1, 2, 3])
+    order = sometimes(0.4, draw.choice(["zigzag", random_order(draw, sum(sizes), ranks)]))
+    if order is not None:
+        order = "zigzag" if key_sizes else order
+        sizes, key_sizes = (x and sizes_in(order, sum(x), ranks) for x in (sizes, key_sizes))
     replicated = sometimes(0.3, (draw.randint(0, 3), draw.randint(0, 3)), (0, 0))
     rows, keys = sum(sizes + replicated), sum((key_sizes or sizes) + replicated)
     sides = [None, 0, 1, 2, 5]
@@ -287,8 +337,10 @@ def random_case(seed, ranks):
         "is_causal": draw.random() < 0.4,
         "scale": sometimes(0.3, 0.7),
         "window": sometimes(0.3, (draw.choice(sides), draw.choice(sides))),
+        "blocks": sometimes(0.25, random_blocks(draw, rows, keys)),
         "replicated": replicated,
-        "chunks": sometimes(0.7, random_pipeline(draw), draw.choice(["auto", 1, 2, 3, 9])),
+        "order": order,
+        "chunks": sometimes(0.7, random_pipeline(draw, ranks), draw.choice(["auto", 1, 2, 3, 9])),
     }
     if batch == 1 and key_sizes is None and draw.random() < 0.4:
         options["cu_seqlens"] = [0, *sorted(draw.randint(0, rows) for _ in range(3)), rows]
@@ -305,7 +357,7 @@ def random_case(seed, ranks):
         value_width=sometimes(0.3, draw.choice([4, 16])),
         key_sizes=key_sizes,
         mask_shape=sometimes(0.4, mask_shape[draw.choice([0, 0, 2]) :]),
-        mask_kind=draw.choice(["bool", "bool", "bias", "learned"]),
+        mask_kind="bool" if options["blocks"] else draw.choice(["bool", "bool", "bias", "learned"]),
         sinks=draw.random() < 0.25,
         form=sometimes(0.5, random_form(draw, width, rotates=key_sizes is None)),
         frozen=tuple(name for name in trainable if draw.random() < 0.15),

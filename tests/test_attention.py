@@ -226,7 +226,7 @@ def test_on_cuda(cuda_ranks, size):
         check(cuda_ranks(size), *(replace(c, dtype=dtype) for c in exact), tolerance=tolerance)
         large = Case((700, 513, 300)[:size], 6, 2, width=64, dtype=dtype, device="cuda")
         variants = [{}, {"is_causal": True}, {"window": (400, 100)}, {"replicated": (0, 77)}]
-        pipelines = "auto", random_pipeline(random.Random(size))
+        pipelines = "auto", random_pipeline(random.Random(size), size)
         cases = [
             large.but(**options, chunks=chunks) for options in variants for chunks in pipelines
         ]

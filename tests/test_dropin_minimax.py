@@ -8,7 +8,7 @@ from torch.distributed import ReduceOp
 
 from dropin_cases import check_map, draw, interleaved_pair, leaf, same
 from seqweave.dropin import minimax
-from seqweave.plan.shards import consecutive
+from seqweave.plan.rows import consecutive
 from seqweave_ops import backend
 
 MODES = "constant", "reflect", "replicate", "circular"

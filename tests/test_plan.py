@@ -8,26 +8,48 @@ import pytest
 import torch
 
 import seqweave as sw
-from attention_cases import random_pipeline
+from attention_cases import (
+    owners_of,
+    random_blocks,
+    random_order,
+    random_pipeline,
+    sizes_in,
+    visible,
+)
 from seqweave.attention.probe import TYPICAL_CPU, TYPICAL_GPU
-from seqweave.plan import cost
-from seqweave.plan.pattern import Band, Native, Pattern, split_for_kernel
+from seqweave.plan import cost, search
+from seqweave.plan.bands import Band, Native, split_for_kernel
+from seqweave.plan.footprint import footprint
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.problem import Division, Problem
 from seqweave.plan.shards import Sharding
-from seqweave.plan.steps import Attend, Start, Wait, make_plan
-from seqweave.plan.work import Problem, divide
+from seqweave.plan.steps import Attend, Refetch, Start, Wait, make_plan
+from seqweave.plan.work import divide
+
+INFERENCE, TRAINING = (cost.Setting(2, 2, training) for training in (False, True))
 
 
-def problem(ranks, tokens, heads, kv_heads=None, width=64, **pattern):
-    shards = Sharding(tuple(sw.shard_sizes(tokens, ranks)))
-    return Problem(
-        1,
-        heads,
-        kv_heads or heads,
-        (width,) * 3,
-        shards,
-        shards,
-        Pattern(tokens, tokens, **pattern),
-    )
+def problem(ranks, tokens, heads, kv_heads=None, width=64, order=None, **pattern):
+    sizes = sizes_in(order, tokens, ranks) if order else sw.shard_sizes(tokens, ranks)
+    shards = Sharding(tuple(sizes), order=order)
+    pattern = Pattern(tokens, tokens, **pattern)
+    return Problem(1, heads, kv_heads or heads, (width,) * 3, shards, shards, pattern)
+
+
+def random_pattern(draw, tokens):
+    """As a Pattern's keywords, and as a matrix."""
+    left, right = draw.choice([(None, None), (None, None), (None, 0), (3, 2), (5, 0)])
+    edges = (0, *sorted(draw.randint(0, tokens) for _ in range(draw.randint(1, 9))), tokens)
+    documents = draw.choice([None, edges])
+    blocks = draw.choice([None, None, tuple(random_blocks(draw, tokens, tokens))])
+    keywords = {"low": left and -left, "high": right, "documents": documents, "blocks": blocks}
+    return keywords, visible(tokens, tokens, False, (left, right), documents, blocks)
+
+
+def bytes_moved(job, pipeline):
+    plan = make_plan(job, pipeline, 0, Native(windows=True, documents=True))
+    messages = plan.inbound + plan.outbound
+    return sum(m.sent_by(rank, job) for m in messages for rank in range(job.ranks))
 
 
 def tiles_of(plan):
@@ -64,35 +86,56 @@ def test_bands_split_without_loss(native_windows):
             assert piece.low is None or len(piece.rows) <= len(piece.keys)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 8, 16, 64])
-def test_every_pair_is_computed_once_and_ranks_keep_one_order(ranks):
+def test_a_pattern_knows_its_pairs():
+    draw = random.Random(0)
+    for _ in range(1500):
+        tokens = draw.randint(1, 24)
+        keywords, seen = random_pattern(draw, tokens)
+        pattern = Pattern(tokens, tokens, **keywords)
+        rows, keys = (range(*sorted(draw.randint(0, tokens) for _ in "ab")) for _ in "rk")
+        found = sorted(pair for band in pattern.bands(rows, keys) for pair in pairs(band))
+        assert found == [(i, j) for i in rows for j in keys if seen[i, j]], keywords
+        assert pattern.area_between(rows, keys) == len(found)
+        assert pattern.area_of((rows,)) == seen[rows].sum()
+        read = seen[rows].any(0).nonzero().flatten().tolist()
+        assert list(itertools.chain(*pattern.seen_by((rows,)))) == read
+        starts = seen & ~torch.nn.functional.pad(seen, (1, -1))
+        assert pattern.has_gaps or (starts.sum(1) <= 1).all()
+
+
+def pairs_of(tile):
+    spans = [range(a, b) for a, b in itertools.pairwise(tile.documents)]
+    bands = [tile.band._replace(rows=span, keys=span) for span in spans] or [tile.band]
+    return [pair for band in bands for pair in pairs(band)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 8, 16, 64])
+def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
     draw = random.Random(ranks)
-    for _ in range(20 if ranks < 16 else 2):
-        tokens, kv_heads = draw.randint(1, 40), draw.randint(1, 6)
-        heads, cut = kv_heads * draw.randint(1, 3), draw.randint(0, tokens)
-        pattern = draw.choice(
-            [{}, {"high": 0}, {"low": -3, "high": 2}, {"documents": (0, cut, tokens)}]
-        )
-        job, pipeline = problem(ranks, tokens, heads, kv_heads, **pattern), random_pipeline(draw)
-        plans = [make_plan(job, pipeline, rank, Native()) for rank in range(ranks)]
-        done = Counter(
-            (head, *pair)
-            for tile in itertools.chain(*map(tiles_of, plans))
-            for head in tile.heads
-            for pair in pairs(tile.band)
-        )
-        wanted = [
-            pair for band in job.pattern.bands(range(tokens), range(tokens)) for pair in pairs(band)
-        ]
-        assert done == Counter((head, *pair) for head in range(heads) for pair in wanted)
-        orders = {
-            tuple(
-                (type(s), s.message.inbound, s.message.slabs)
-                for s in plan.steps
-                if type(s) is not Attend
-            )
-            for plan in plans
-        }
+    for _ in range({16: 16, 64: 6}.get(ranks, 50)):
+        tokens, kv_heads = draw.randint(1, max(40, 2 * ranks)), draw.randint(1, 6)
+        heads, (keywords, seen) = kv_heads * draw.randint(1, 3), random_pattern(draw, tokens)
+        order = draw.choice([None, "zigzag", random_order(draw, tokens, ranks)])
+        job = problem(ranks, tokens, heads, kv_heads, order=order, **keywords)
+        pipeline, native = random_pipeline(draw, ranks), Native(*draw.choices([False, True], k=2))
+        owners = owners_of(tokens, ranks, order or job.keys.sizes)
+        done, orders = Counter(), set()
+        for rank in range(ranks):
+            plan, read = make_plan(job, pipeline, rank, native), set()
+            for tile in tiles_of(plan):
+                for head, (row, key) in itertools.product(tile.heads, pairs_of(tile)):
+                    done[head, row, key] += 1
+                    read.add((tile.kv.message, head * kv_heads // heads, key, owners[key]))
+            assert read == {
+                (message, head, key, owner)
+                for message in plan.inbound
+                for head in message.slabs[rank].kv_heads
+                for owner in range(ranks)
+                for key in itertools.chain(*message.between(owner, rank))
+            }
+            transfers = (step for step in plan.steps if type(step) is not Attend)
+            orders.add(tuple((type(s), *(m and (m.slot, m.slabs) for m in s)) for s in transfers))
+        assert done == Counter((h, *pair) for h in range(heads) for pair in seen.nonzero().tolist())
         assert len(orders) == 1
 
 
@@ -105,22 +148,77 @@ def test_every_pair_is_computed_once_and_ranks_keep_one_order(ranks):
 def test_shared_heads_balance_the_cost(ranks, heads, pattern):
     job = problem(ranks, 131072, heads, **pattern)
     work = divide(job, sw.Pipeline(chunks=4, share_heads=True))
-    costs = [
-        sum(
-            len(c.heads) * band.area
-            for c in chunks
-            for band in job.pattern.bands(c.rows, range(131072))
-        )
-        for chunks in work
-    ]
-    assert sum(costs) == heads * job.pattern.area(131072)
+    costs = [sum(len(c.heads) * job.pattern.area_of(c.rows) for c in chunks) for chunks in work]
+    assert sum(costs) == heads * job.pattern.area
     assert max(costs) <= 1.01 * sum(costs) / ranks
 
 
 @pytest.mark.parametrize(("ranks", "heads"), [(2, 3), (8, 12), (16, 12), (64, 40)])
 def test_auto_balances_long_sequences(ranks, heads):
     job = problem(ranks, 131072, heads, width=128, high=0)
-    assert cost.choose(job, TYPICAL_GPU, cost.Setting(2, 2, training=False)).share_heads
+    work = footprint(job, search.choose(job, TYPICAL_GPU, INFERENCE).division).work
+    assert work <= 1.1 * heads * job.pattern.area / ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 64])
+@pytest.mark.parametrize("documents", [None, (0, 999, 70000, 71000, 90000, 131072)])
+def test_lending_balances_rows_that_stay_in_order(ranks, documents):
+    job = problem(ranks, 131072, 32, 8, high=0, documents=documents)
+
+    def heaviest(balance):
+        work = divide(job, sw.Pipeline(4, share_heads=True, row_groups=ranks, balance=balance))
+        costs = [sum(len(c.heads) * job.pattern.area_of(c.rows) for c in mine) for mine in work]
+        return max(costs) * ranks / sum(costs)
+
+    assert heaviest(0) > 1.2 and heaviest(1) < 1.06
+
+
+@pytest.mark.parametrize(
+    ("shape", "share"),
+    [
+        ({"heads": 32, "kv_heads": 2}, 0.25),
+        ({"heads": 16, "kv_heads": 4, "low": -127, "high": 0}, 0.06),
+        ({"heads": 16, "kv_heads": 4, "high": 0, "documents": (*range(0, 4096, 250), 4096)}, 0.12),
+        ({"heads": 16, "kv_heads": 16}, 1),
+    ],
+)
+@pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
+def test_auto_moves_few_bytes_on_a_slow_link(shape, share, setting):
+    job = problem(4, 4096, **shape)
+    chosen = search.choose(job, TYPICAL_CPU._replace(link=1e7), setting)
+    assert bytes_moved(job, chosen) <= share * bytes_moved(job, sw.Pipeline())
+    assert bytes_moved(job, chosen) == 4 * sum(x.mean for x in footprint(job, chosen.division).near)
+
+
+@pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
+def test_auto_keeps_heads_inside_a_machine(setting):
+    job = problem(16, 131072, 32, 8, width=128, order="zigzag", high=0)
+    machine = TYPICAL_GPU._replace(link=3e11, far_link=3e9, hosts=(0,) * 8 + (1,) * 8)
+    chosen = search.choose(job, machine, setting)
+    far = footprint(job, chosen.division, machine.hosts).far
+    assert chosen.row_groups == 2 and far.q.most == far.out.most == 0 < far.kv.most
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 16, 64])
+def test_keys_are_fetched_again_where_keeping_them_would_take_too_much(ranks):
+    job = problem(ranks, 64 * ranks, 64, 16)
+    plan = make_plan(job, sw.Pipeline(16, row_groups=ranks), 0, Native())
+    assert any(type(step) is Refetch for step in plan.steps) == (ranks > 2)
+    by_rows, by_heads = footprint(job, plan.pipeline.division), footprint(job, Division())
+    assert by_rows.kept <= 1.25 * by_heads.kept
+
+
+@pytest.mark.parametrize("ranks", [2, 5, 8])
+def test_a_balanced_order(ranks):
+    draw = random.Random(ranks)
+    for lengths in [900], [450, *[50] * 9], [draw.randint(1, 300) for _ in range(8)], [10] * 80:
+        edges = [0, *itertools.accumulate(lengths)]
+        order = sw.balanced_order(edges, ranks)
+        owners = torch.tensor(owners_of(edges[-1], ranks, order))
+        work = visible(edges[-1], edges[-1], True, cu_seqlens=edges).sum(1).double()
+        assert owners.bincount(work).max() <= 1.06 * work.sum() / ranks
+        assert owners.bincount().max() - owners.bincount().min() <= len(order.owners) // ranks
+    assert order.owners == tuple(range(ranks)), "equal documents need no other order"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +238,7 @@ def test_transfers_start_before_the_attention_that_hides_them():
         return next(
             index
             for index, step in enumerate(steps)
-            if type(step) is kind and (step.message.inbound, step.message.chunk) == (inbound, chunk)
+            if type(step) is kind and step.message.slot[:2] == (inbound, chunk)
         )
 
     attends = [index for index, step in enumerate(steps) if isinstance(step, Attend)]
@@ -155,15 +253,17 @@ def test_transfers_start_before_the_attention_that_hides_them():
 def test_auto_overlaps_only_where_it_pays():
     setting = cost.Setting(4, 4, training=False)
     fast_link, slow_link = (TYPICAL_CPU._replace(link=rate) for rate in (2e9, 4e7))
-    assert cost.choose(problem(2, 128, 8), fast_link, setting) == sw.Pipeline()
+    assert search.choose(problem(2, 128, 8), fast_link, setting) == sw.Pipeline()
     job = problem(2, 3072, 16)
-    chosen = cost.slowest(job, cost.choose(job, slow_link, setting), slow_link, setting)
+    pipeline = search.choose(job, slow_link, setting)
+    load = cost.load_of(job, pipeline.division, slow_link, setting)
+    chosen, _ = cost.predict(load, pipeline, slow_link, setting)
     assert chosen.seconds < 1.1 * max(chosen.compute, chosen.wire)
 
 
 def test_auto_keeps_gpu_chunks_large():
     job = problem(8, 4096, 24, width=128)
-    assert cost.choose(job, TYPICAL_GPU, cost.Setting(2, 2, training=False)) == sw.Pipeline()
+    assert search.choose(job, TYPICAL_GPU, INFERENCE) == sw.Pipeline()
 
 
 def test_whole_documents_share_one_kernel_call():

@@ -19,8 +19,10 @@ from seqweave.collectives import (
     shard,
 )
 from seqweave.integrations.api import parallelize, unparallelize
-from seqweave.plan.shards import shard_sizes
-from seqweave.plan.work import Pipeline
+from seqweave.plan.blocks import MaskBlock
+from seqweave.plan.orders import Order, balanced_order
+from seqweave.plan.problem import Pipeline
+from seqweave.plan.rows import shard_sizes
 from seqweave.randomness import rank_randomness
 from seqweave.ranks.errors import GroupLostError, PeerError
 from seqweave.ranks.failures import fail_together
@@ -31,7 +33,9 @@ __all__ = [
     "Kernel",
     "KernelOptions",
     "KernelResult",
+    "MaskBlock",
     "NormRope",
+    "Order",
     "PeerError",
     "Pipeline",
     "all_gather",
@@ -41,6 +45,7 @@ __all__ = [
     "all_to_all_async",
     "attention",
     "average_grads",
+    "balanced_order",
     "broadcast",
     "explain",
     "fail_together",

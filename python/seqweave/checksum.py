@@ -12,6 +12,8 @@ def checksum(tensor: Tensor) -> Tensor:
     rows = torch.atleast_2d(tensor.detach().resolve_conj().resolve_neg())
     if not rows.numel():
         return torch.zeros((), dtype=torch.int64, device=rows.device)
+    if rows.shape[-1] < _WORD:  # The rows' sums would take more room than the tensor.
+        rows = rows.reshape(1, -1)
     stored = rows[tuple(slice(None if stride else 1) for stride in rows.stride()[:-1])]
     return _row_sums(_scrambled(_row_sums(stored)).expand(rows.shape[:-1]).reshape(1, -1))[0]
 

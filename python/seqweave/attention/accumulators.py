@@ -7,6 +7,8 @@ from seqweave.attention.exchange import Route, at_least_fp32
 from seqweave.plan.tiles import Region
 from seqweave_ops.packing import Tensors
 
+_DENSE = torch.contiguous_format
+
 
 def select(tensor: Tensor, region: Region) -> Tensor:
     """`region` of a [B, rows, heads, ...] slab."""
@@ -32,6 +34,11 @@ class OutputSlab:
     def add(self, region: Region, partial: bool, out: Tensor, lse: Tensor | None) -> None:
         if region.is_whole and not partial:
             self._held = out, lse
+            return
+        if region.is_whole and self._held is None and lse is not None:
+            # Copies, since the merges to come write in place.
+            token_major = out.transpose(0, 1).to(self._dtype, copy=True, memory_format=_DENSE)
+            self._held = token_major.transpose(0, 1), lse.clone()
             return
         total, total_lse = self._contents()
         assert total_lse is not None

@@ -15,11 +15,19 @@ from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.ops import fits_op, through_ops
-from seqweave.attention.options import Inputs, Integers, KernelChoice, Options, compute_dtype
+from seqweave.attention.options import (
+    Blocks,
+    Inputs,
+    Integers,
+    KernelChoice,
+    Options,
+    compute_dtype,
+)
 from seqweave.attention.passes import AttentionFunction
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
-from seqweave.plan.work import Pipeline
+from seqweave.plan.orders import OrderChoice
+from seqweave.plan.problem import Pipeline
 from seqweave.ranks.failures import guard
 
 
@@ -35,7 +43,9 @@ def attention(
     dropout_p: float = 0.0,
     window: Sequence[int | None] | None = None,
     cu_seqlens: Integers | None = None,
+    blocks: Blocks | None = None,
     replicated: Sequence[int] = (0, 0),
+    order: OrderChoice = None,
     sinks: Tensor | None = None,
     qk_transform: NormRope | None = None,
     kernel: KernelChoice = None,
@@ -45,7 +55,7 @@ def attention(
     key_sizes: Integers | None = None,
     check: bool = True,
 ) -> Tensor:
-    """This rank's rows of the attention over all ranks' tokens, joined in rank order.
+    """This rank's rows of the attention over all ranks' tokens.
 
     Args:
         q, k, v: [B, s, H, D], [B, s, Hkv, D] and [B, s, Hkv, Dv], with any strides. s may differ
@@ -54,12 +64,16 @@ def attention(
         attn_mask, is_causal, scale, dropout_p: as in SDPA, over all S tokens and H heads.
         window: (left, right) keys seen on each side of a query; None leaves a side open.
         cu_seqlens: the boundaries of packed documents among all S tokens, with B == 1.
+        blocks: MaskBlocks, or an [n, 4 or 5] CPU tensor. Rows see only the keys of their blocks.
         replicated: how many leading and trailing tokens of q, k and v every rank holds.
+        order: which tokens each rank holds: "zigzag", an Order, or None for one run of them each,
+            in rank order.
         sinks: [H] logits that join each softmax's denominator.
         qk_transform: a norm and rotation of q and k, applied as they are packed.
         kernel: the local attention: "flash2", "flash3", "sage", a Kernel, or a callable
             f(q, k, v). SDPA by default.
-        chunks: "auto", the pipeline's depth (1 is the serial exchange), or a Pipeline.
+        chunks: "auto" for the best division and pipeline, a Pipeline to fix them, or a count
+            of chunks of heads (1 is the serial exchange).
         wire_dtype: a narrower dtype in transit: bfloat16, float16 or float8_e4m3fn.
         sizes, key_sizes: every rank's count of sharded queries and keys, if known.
         check: compare the ranks' arguments first. Without it, lengths come from `sizes`, or are
@@ -87,6 +101,8 @@ def attention(
         key_sizes,
         check,
         qk_transform,
+        order,
+        blocks,
     )
     run = _as_op if is_watched() and fits_op(inputs, options) else _eager
     return run(inputs, options, resolve(group))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, cast
 
 import torch
@@ -14,16 +14,21 @@ from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import FLASH, MATH, default_kernel
+from seqweave.attention.masks import four_dimensional
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
 from seqweave.checksum import checksum
-from seqweave.plan import cost
-from seqweave.plan.pattern import Native, Pattern
+from seqweave.plan import cost, search
+from seqweave.plan.bands import Native
+from seqweave.plan.blocks import MaskBlock
+from seqweave.plan.orders import check_sizes
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.problem import Pipeline, Problem
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Plan, cached_plan
-from seqweave.plan.work import Pipeline, Problem
 from seqweave.randomness import is_capturing
 from seqweave.ranks.agreement import agree, agree_later, round_number
+from seqweave.ranks.failures import is_guarded
 from seqweave.readback import read_later
 from seqweave_ops.packing import Flags
 
@@ -55,6 +60,7 @@ class Call(NamedTuple):
     dropout_p: float
     needs_grad: Inputs[bool, bool]
     checks: bool
+    guarded: bool  # as in a model that has agreed
     number: int  # among the group's agreements; pairs a backward with its forward
     eps: float  # of the qk_transform, whose tensors are among the inputs
     interleaved: bool
@@ -117,10 +123,10 @@ def prepare(
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
-    setting = _setting(problem, inputs, dtype, named, wire_dtype, training)
+    setting = _setting(inputs, dtype, named, wire_dtype, training)
     machine = partial(machine_of, group, q.device, dtype, repeatable)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
-    native = _native(kernel, mask)
+    native = _native(kernel, mask, context.needs_grad.attn_mask)
     # A graph would replay the upload of the documents' boundaries from freed memory.
     native = native._replace(documents=False) if is_capturing() else native
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
@@ -140,6 +146,7 @@ def prepare(
         options.dropout_p,
         context.needs_grad,
         options.check,
+        is_guarded(group),
         0 if group is None else round_number(group),
         transform.eps,
         transform.interleaved,
@@ -167,21 +174,27 @@ def _is_additive(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype != torch.bool
 
 
-def _native(kernel: Kernel, mask: Tensor | None) -> Native:
+def _native(kernel: Kernel, mask: Tensor | None, is_learned: bool = False) -> Native:
     # Where a huge finite bias hides all of a tile's keys, its log-sum-exp cannot be merged: it
     # loses the keys' count.
-    has_rows = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
-    converts_strips = has_rows and "row_ranges" in kernel.abilities
+    rows, keys = (False, False) if mask is None else _varies_along(mask)
+    converts_strips = rows and "row_ranges" in kernel.abilities
     return Native(
         windows="window" in kernel.abilities,
-        documents="packed_documents" in kernel.abilities and mask is None,
+        documents=mask is None or (keys and not rows and not is_learned),
         merges="row_ranges" in kernel.abilities and not _is_additive(mask),
         most_rows=MASK_STRIP_ROWS[cast(Tensor, mask).is_cpu] if converts_strips else None,
     )
 
 
+def _varies_along(mask: Tensor) -> tuple[bool, bool]:
+    """Whether it holds a value for each row, and for each key."""
+    mask = four_dimensional(mask)
+    rows, keys = (mask.shape[dim] > 1 and mask.stride(dim) != 0 for dim in (-2, -1))
+    return rows, keys
+
+
 def _setting(
-    problem: Problem,
     inputs: Inputs[Tensor, Tensor | None],
     dtype: torch.dtype,
     named: Kernel | None,
@@ -199,7 +212,7 @@ def _setting(
         training,
         may_cut_rows="row_ranges" in kernel.abilities,
         may_cut_keys=native.merges,
-        rows_per_call=cost.rows_per_call(problem.pattern, native),
+        native=native._replace(documents="packed_documents" in kernel.abilities and mask is None),
     )
 
 
@@ -212,8 +225,8 @@ def _pipeline(
     if isinstance(chunks, Pipeline):
         return chunks if setting.may_cut_keys else replace(chunks, first=0)
     if isinstance(chunks, int):
-        return cost.fixed_depth(chunks, problem, setting)
-    return cost.choose(problem, machine(), setting)
+        return search.fixed_depth(chunks, problem, setting)
+    return search.choose(problem, machine(), setting)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:
@@ -266,12 +279,19 @@ def _header_fields(
     }
 
 
+_pattern = lru_cache(maxsize=16)(Pattern)  # which remembers what it has worked out
+
+
 def _problem(
     inputs: Inputs[Tensor, Tensor | None], options: Options, sizes: Counts, key_sizes: Counts
 ) -> Problem:
     """Raises only on facts that all ranks share, so that all raise alike."""
     q, k, v, mask = inputs[:4]
-    queries, keys = Sharding(sizes, *options.replicated), Sharding(key_sizes, *options.replicated)
+    (lead, trail), order = options.replicated, options.order
+    queries, keys = Sharding(sizes, lead, trail, order), Sharding(key_sizes, lead, trail, order)
+    if order is not None:
+        check_sizes(order, sizes)
+        check_sizes(order, key_sizes)
     batch, _, heads, width = q.shape
     if mask is not None:
         whole = batch, heads, queries.total, keys.total
@@ -296,5 +316,14 @@ def _problem(
         )
     left, right = options.window or (None, None)
     low, high = None if left is None else -left, 0 if options.is_causal else right
-    pattern = Pattern(queries.total, keys.total, low, high, documents)
+    blocks = cast(tuple[MaskBlock, ...] | None, options.blocks)
+    for block in blocks or ():
+        if block.row_stop > queries.total or block.key_stop > keys.total:
+            raise ValueError(f"{block} lies outside the {queries.total} rows and {keys.total} keys")
+    pattern = _pattern(queries.total, keys.total, low, high, documents, blocks)
+    if _is_additive(mask) and pattern.has_gaps:
+        raise ValueError(
+            "an additive attn_mask needs blocks that give each row one run of keys: "
+            "pass a boolean mask, or fill the gaps and hide them in the mask"
+        )
     return Problem(batch, heads, k.shape[2], (width, width, v.shape[3]), queries, keys, pattern)

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message, Slab
-from seqweave.plan.shards import consecutive, count
+from seqweave.plan.rows import consecutive, count
 from seqweave.plan.steps import Plan
 from seqweave.ranks import transport
 from seqweave_ops.layout import SCALED_PEAK, Block, Layout, views

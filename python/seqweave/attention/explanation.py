@@ -7,7 +7,9 @@ from seqweave.attention.norm_rope import describe
 from seqweave.attention.options import Options
 from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
-from seqweave.plan.work import Chunk, Pipeline
+from seqweave.plan.footprint import footprint
+from seqweave.plan.problem import Division, Pipeline
+from seqweave.plan.work import Chunk
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,17 +34,30 @@ class Explanation:
     def bytes_sent(self) -> int:
         """By this rank in forward, without the header and a scaled wire's scales."""
         plan = self.call.plan
-        elements = sum(
-            message.traffic(plan.rank, plan.problem)[0 if message.inbound else 1]
-            for message in plan.inbound + plan.outbound
-        )
+        elements = sum(m.sent_by(plan.rank, plan.problem) for m in plan.inbound + plan.outbound)
         return elements * self.call.wire_dtype.itemsize
 
+    @property
+    def mean_bytes(self) -> int:
+        """That a rank sends in forward."""
+        return self._mean_bytes(self.pipeline.division)
+
+    @property
+    def ulysses_bytes(self) -> int:
+        """As `mean_bytes`, for the division by heads."""
+        return self._mean_bytes(Division())
+
+    def predicted(self, pipeline: Pipeline | None = None) -> tuple[cost.Prediction, ...]:
+        """Forward and backward, by the cost model."""
+        pipeline, setting = pipeline or self.pipeline, self.call.setting
+        load = cost.load_of(self.call.plan.problem, pipeline.division, self.machine, setting)
+        return cost.predict(load, pipeline, self.machine, setting)
+
     def __repr__(self) -> str:
-        call, machine, plan = self.call, self.machine, self.call.plan
+        call, plan = self.call, self.call.plan
         problem = plan.problem
         chosen, serial = (
-            cost.slowest(problem, pipeline, machine, call.setting)
+            cost.Prediction(*map(sum, zip(*self.predicted(pipeline), strict=True)))
             for pipeline in (self.pipeline, Pipeline())
         )
         passes = "forward and backward" if call.setting.training else "forward"
@@ -53,13 +68,15 @@ class Explanation:
             f"{problem.kv_heads} key heads of {problem.widths[0]}, {call.dtype}",
             f"kernel:    {call.kernel.name}",
             f"transform: {self.qk_transform}",
+            f"division:  {self._division()}",
             f"chunks:    {self.pipeline}",
             f"why:       {self._reason()}",
-            f"machine:   {machine.flops / 1e9:,.0f} GFLOP/s, link {machine.link / 1e6:,.0f} MB/s "
-            f"with {machine.latency * 1e6:,.0f} us latency",
+            f"machine:   {self._machine()}",
             f"predicted: {passes} {chosen.seconds * 1e3:.2f} ms "
             f"(compute {chosen.compute * 1e3:.2f}, wire {chosen.wire * 1e3:.2f}); "
             f"serial exchange {serial.seconds * 1e3:.2f} ms",
+            f"bytes:     {self.mean_bytes:,} a rank in forward, against Ulysses' "
+            f"{self.ulysses_bytes:,} ({self.mean_bytes / (self.ulysses_bytes or 1):.0%})",
             f"forward:   rank {plan.rank} sends {self.bytes_sent:,} bytes as {call.wire_dtype} "
             f"in {remote} all-to-all(s)",
         ]
@@ -68,15 +85,43 @@ class Explanation:
             lines.append(f"rank {rank}:".ljust(11) + (" | ".join(described) or "no heads"))
         return "\n".join(lines)
 
+    def _mean_bytes(self, division: Division) -> int:
+        flows = footprint(self.call.plan.problem, division).near
+        return round(sum(flow.mean for flow in flows) * self.call.wire_dtype.itemsize)
+
+    def _division(self) -> str:
+        plan = self.call.plan
+        groups, ranks = self.pipeline.row_groups, plan.problem.ranks
+        grid = f"{groups} groups of rows, each divided by heads between {ranks // groups} ranks"
+        lends = any(chunk.share > 0 for chunks in plan.work for chunk in chunks)
+        return (
+            ("by heads" if groups == 1 else "by rows" if groups == ranks else grid)
+            + ", with work lent to even the load" * lends
+            + ", and keys fetched again in backward" * bool(plan.refetched)
+        )
+
+    def _machine(self) -> str:
+        machine = self.machine
+        text = (
+            f"{machine.flops / 1e9:,.0f} GFLOP/s, link {machine.link / 1e6:,.0f} MB/s "
+            f"with {machine.latency * 1e6:,.0f} us latency"
+        )
+        if machine.hosts:
+            text += (
+                f", {machine.far_link / 1e6:,.0f} MB/s between {max(machine.hosts) + 1} machines"
+            )
+        return text
+
     def _reason(self) -> str:
         if not self.automatic:
             return "set by chunks="
         if self.pipeline == Pipeline():
             return "the serial exchange: overlap would cost more in calls than it hides"
-        return "the best predicted time, with a small allowance for saving memory"
+        return "the best predicted time, with a small allowance for saving memory and bytes"
 
 
 def _describe(chunk: Chunk, rows: int) -> str:
     first, last = chunk.heads[0], chunk.heads[-1]
     heads = f"head {first}" if first == last else f"heads {first}-{last}"
-    return heads if len(chunk.rows) == rows else f"{heads} rows {chunk.rows[0]}-{chunk.rows[-1]}"
+    runs = ", ".join(f"{run[0]}-{run[-1]}" for run in chunk.rows)
+    return heads if chunk.rows == (range(rows),) else f"{heads} rows {runs}"

@@ -7,8 +7,15 @@ from torch import Tensor
 
 from seqweave.attention.call import Call
 from seqweave.attention.exchange import at_least_fp32
-from seqweave.attention.kernels.base import Documents, Gradients, KernelOptions, KernelResult
+from seqweave.attention.kernels.base import (
+    Documents,
+    Gradients,
+    Kernel,
+    KernelOptions,
+    KernelResult,
+)
 from seqweave.attention.kernels.blockwise import Blockwise
+from seqweave.attention.kernels.documents import DocumentBatches, upload
 from seqweave.attention.kernels.sdpa import MATH
 from seqweave.attention.masks import TileMasks, blind_rows
 from seqweave.plan.tiles import Tile
@@ -27,11 +34,13 @@ class LocalAttention:
             and not (isinstance(call.kernel, Blockwise) or call.dropout_p)
         )
         self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.mask_dtype, call.device)
+        self._packs = "packed_documents" in self._kernel.abilities and mask is None
         self._uploaded: dict[tuple[int, ...], Documents] = {}
+        self._batched: dict[tuple[int, ...], DocumentBatches] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
         options = self._options(tile)
-        result = self._kernel.forward(q, *self._repeated(q, k, v), options)
+        result = self._kernel_of(tile).forward(q, *self._repeated(q, k, v), options)
         out, lse, shape = result.out, result.lse, (*q.shape[:3], v.shape[3])
         if not isinstance(out, Tensor) or (out.shape, out.dtype) != (shape, q.dtype):
             got = (
@@ -55,7 +64,7 @@ class LocalAttention:
         if result.lse is not None:
             result = result._replace(lse=result.lse.transpose(1, 2))
         keys, values = self._repeated(q, k, v)
-        dq, dk, dv, dmask = self._kernel.backward(
+        dq, dk, dv, dmask = self._kernel_of(tile).backward(
             grad, q, keys, values, result, self._options(tile)
         )
         if keys is not k:
@@ -64,6 +73,14 @@ class LocalAttention:
                 for x in (dk, dv)
             )
         return dq, dk, dv, dmask
+
+    def _kernel_of(self, tile: Tile) -> Kernel | DocumentBatches:
+        edges = tile.documents
+        if not edges or self._packs:
+            return self._kernel
+        if edges not in self._batched:
+            self._batched[edges] = DocumentBatches(self._kernel, edges, self._call.device)
+        return self._batched[edges]
 
     def _repeated(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         group = q.shape[2] // k.shape[2]
@@ -84,16 +101,12 @@ class LocalAttention:
             mask_grad=call.needs_grad.attn_mask,
             dropout_p=call.dropout_p,
             training=any(call.needs_grad),
-            documents=self._documents(tile.documents) if tile.documents else None,
+            documents=self._documents(tile.documents) if tile.documents and self._packs else None,
         )
 
     def _documents(self, edges: tuple[int, ...]) -> Documents:
         if edges not in self._uploaded:
-            device = self._call.device
-            # From pinned memory, the copy does not wait for the device.
-            host = torch.tensor(
-                edges, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-            )
-            boundaries = host.sub_(edges[0]).to(device, non_blocking=True)
+            host = torch.tensor(edges, dtype=torch.int32, device="cpu").sub_(edges[0])
+            boundaries = upload(host, self._call.device)
             self._uploaded[edges] = Documents(boundaries, max(b - a for a, b in pairwise(edges)))
         return self._uploaded[edges]

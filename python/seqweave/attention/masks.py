@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from seqweave.attention.kernels.base import KernelOptions, KernelResult
-from seqweave.plan.pattern import Band
+from seqweave.plan.bands import Band
 from seqweave.plan.tiles import Tile
 
 

@@ -25,8 +25,9 @@ from seqweave.attention.passes import (
     run_forward,
     unflatten,
 )
+from seqweave.plan.orders import ZIGZAG, Order, flat_order, unflat_order
+from seqweave.plan.problem import Pipeline
 from seqweave.plan.steps import cached_plan
-from seqweave.plan.work import Pipeline
 from seqweave.ranks.failures import guard
 from seqweave.tensors import unless_dense
 
@@ -51,6 +52,14 @@ def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
         and all(isinstance(x, (Tensor, absent)) or integers(x) for x in lengths)
         and (options.window is None or integers(options.window, absent))
         and integers(options.replicated)
+        and (isinstance(options.order, (Order, absent)) or options.order == ZIGZAG)
+        and (
+            isinstance(options.blocks, (Tensor, absent))
+            or (
+                isinstance(options.blocks, (list, tuple))
+                and all(integers(block) and len(block) in (4, 5) for block in options.blocks)
+            )
+        )
         and isinstance(options.scale, (*number, absent))
         and isinstance(options.dropout_p, number)
         and isinstance(options.kernel, (str, Kernel, absent))
@@ -73,13 +82,19 @@ def through_ops(
     chunks, kernel = options.chunks, options.kernel
     pipeline, transform = None, options.qk_transform or NormRope()
     if isinstance(chunks, Pipeline):
-        pipeline = [int(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
+        pipeline = [float(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
     lengths = options.cu_seqlens, options.sizes, options.key_sizes
+    blocks, listed_blocks = options.blocks, None
+    if blocks is not None and not isinstance(blocks, Tensor):
+        listed_blocks = [n + 0 for block in blocks for n in (*block, False)[:5]]
     output: Tensor = torch.ops.seqweave.attention.default(
         *inputs,
         seed,
         *[x if isinstance(x, Tensor) else None for x in lengths],
         *[None if x is None or isinstance(x, Tensor) else list(x) for x in lengths],
+        blocks if isinstance(blocks, Tensor) else None,
+        listed_blocks,
+        flat_order(options.order),
         compiling.group_name(group),
         bool(options.is_causal),
         options.scale,
@@ -120,6 +135,9 @@ def _forward(
     cu_seqlens_list: Sequence[int] | None,
     sizes_list: Sequence[int] | None,
     key_sizes_list: Sequence[int] | None,
+    blocks: Tensor | None,
+    blocks_list: Sequence[int] | None,
+    order: Sequence[int] | None,
     group: str | None,
     is_causal: bool,
     scale: float | None,
@@ -130,7 +148,7 @@ def _forward(
     kernel_id: int | None,
     chunks_name: str | None,
     chunks: int | None,
-    pipeline: Sequence[int] | None,
+    pipeline: Sequence[float] | None,
     wire_dtype: torch.dtype | None,
     check: bool,
     eps: float,
@@ -155,6 +173,10 @@ def _forward(
         key_sizes=key_sizes_list if key_sizes is None else key_sizes,
         check=check,
         qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved),
+        order=unflat_order(order),
+        blocks=blocks
+        if blocks_list is None
+        else [blocks_list[at : at + 5] for at in range(0, len(blocks_list), 5)],
     )
     context = Context(dtype, autocast, Inputs(*needs_grad))
     peers = compiling.named_group(group)
@@ -170,7 +192,7 @@ def _forward(
             return output, *bundle(tensors, (state, structure), q.device)
 
 
-def _pipeline(values: Sequence[int]) -> Pipeline:
+def _pipeline(values: Sequence[float]) -> Pipeline:
     return Pipeline(*(type(old)(new) for old, new in zip(astuple(Pipeline()), values, strict=True)))
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,12 +12,16 @@ from torch import Tensor
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.plain import Attention
 from seqweave.attention.norm_rope import NormRope
-from seqweave.plan.work import Pipeline
+from seqweave.plan.blocks import MaskBlock
+from seqweave.plan.orders import OrderChoice, check_order
+from seqweave.plan.pattern import document_edges
+from seqweave.plan.problem import Pipeline
 from seqweave.tensors import unless_dense
 from seqweave_ops.layout import FLOAT_DTYPES
 
 KernelChoice = Kernel | Attention | str | None
 Integers = Sequence[int] | Tensor
+Blocks = Sequence[Sequence[int]] | Tensor
 WIRE_DTYPES = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 Required = TypeVar("Required")
@@ -54,6 +58,8 @@ class Options(NamedTuple):
     key_sizes: Integers | None = None
     check: bool = True
     qk_transform: NormRope | None = None
+    order: OrderChoice = None
+    blocks: Blocks | None = None
 
     def normalized(self, ranks: int) -> "Options":
         if not 0 <= self.dropout_p <= 1:
@@ -70,13 +76,21 @@ class Options(NamedTuple):
         if not isinstance(self.qk_transform, NormRope | None):
             got = type(self.qk_transform).__name__
             raise ValueError(f"qk_transform must be a NormRope, got {got}")
+        if isinstance(chunks, Pipeline) and ranks > 1 and ranks % chunks.row_groups:
+            raise ValueError(f"row_groups={chunks.row_groups} does not divide the {ranks} ranks")
+        if isinstance(chunks, Pipeline) and ranks == 1:
+            chunks = replace(chunks, row_groups=1)
+        check_order(self.order)
+        edges = _on_host("cu_seqlens", self.cu_seqlens)
         return self._replace(
+            order=self.order if ranks > 1 else None,
+            blocks=None if self.blocks is None else _blocks(self.blocks),
             chunks=chunks,
             is_causal=bool(self.is_causal),
             scale=None if self.scale is None else float(self.scale),
             dropout_p=float(self.dropout_p),
             window=_window(self.window),
-            cu_seqlens=_boundaries(self.cu_seqlens),
+            cu_seqlens=None if edges is None else document_edges(edges),
             replicated=_counts("replicated", self.replicated, 2),
             sizes=None if self.sizes is None else _counts("sizes", self.sizes, ranks),
             key_sizes=None
@@ -85,11 +99,16 @@ class Options(NamedTuple):
         )
 
 
+def _on_host(name: str, values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    if not values.is_cpu:
+        raise ValueError(f"{name} must be a list or a CPU tensor, but is on {values.device}")
+    return values.tolist()
+
+
 def _counts(name: str, values: Any, length: int | None = None) -> tuple[int, ...]:
-    if isinstance(values, Tensor):
-        if not values.is_cpu:
-            raise ValueError(f"{name} must be a list or a CPU tensor, but is on {values.device}")
-        values = values.tolist()
+    values = _on_host(name, values)
     try:
         counts = tuple(map(operator.index, values))
     except TypeError:
@@ -109,13 +128,17 @@ def _window(window: Any) -> tuple[int | None, ...] | None:
     return None if sides == (None, None) else sides
 
 
-def _boundaries(cu_seqlens: Integers | None) -> tuple[int, ...] | None:
-    if cu_seqlens is None:
-        return None
-    edges = _counts("cu_seqlens", cu_seqlens)
-    if edges[:1] != (0,) or any(a > b for a, b in pairwise(edges)):
-        raise ValueError(f"cu_seqlens must start at 0 and never fall, got {list(edges)}")
-    return edges
+def _blocks(blocks: Blocks) -> tuple[MaskBlock, ...]:
+    checked = []
+    for given in _on_host("blocks", blocks):
+        edges = _counts("each of blocks", given)
+        if len(edges) not in (4, 5) or edges[0] > edges[1] or edges[2] > edges[3]:
+            raise ValueError(
+                "each of blocks must be (row_start, row_stop, key_start, key_stop), with starts "
+                f"not past their stops, and perhaps whether it is causal, got {list(edges)}"
+            )
+        checked.append(MaskBlock._make((*edges[:4], any(edges[4:]))))
+    return tuple(checked)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -16,7 +16,7 @@ from seqweave.attention.schedule import Saved
 from seqweave.attention.tracing import traced
 from seqweave.randomness import is_capturing, rank_stream, seeded_stream
 from seqweave.ranks.agreement import agree
-from seqweave.ranks.failures import guard
+from seqweave.ranks.failures import guard, guard_this_backward
 from seqweave_ops import norm_rope
 from seqweave_ops.norm_rope import Transform
 
@@ -45,11 +45,15 @@ def run_backward(call: Call, saved: Saved, grad: Tensor, inputs: SomeInputs) -> 
     """A gradient for each input that needs one, and None for the others."""
     if call.group is not None and call.checks:
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
+    elif call.group is not None and call.guarded:
+        guard_this_backward(call.group)
     with _without_autocast(call.device):
-        grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks)
+        both = _transforms(call, inputs)
+        for_k = _measured(both[1], saved.slabs[-2], "k") if call.plan.refetched else None
+        grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks, for_k)
         weight_grads: list[Tensor | None] = [None, None]
         trains_weight = call.needs_grad.q_weight, call.needs_grad.k_weight
-        for i, transform in enumerate(_transforms(call, inputs)):
+        for i, transform in enumerate(both):
             if transform is not None and (packed := grads[i]) is not None:
                 with traced("transform", f"grad {'qk'[i]}"):
                     dx, weight_grads[i] = norm_rope.backward(

@@ -1,9 +1,12 @@
 """Measures the link and the device once for each group, so that all ranks plan alike."""
 
-import statistics
+import os
+import socket
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -12,10 +15,10 @@ from torch.distributed import ProcessGroup
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
-from seqweave.plan.cost import Machine
+from seqweave.plan.cost import Machine, rounded
 from seqweave.randomness import is_capturing
 from seqweave.ranks import transport
-from seqweave.ranks.agreement import share
+from seqweave.ranks.agreement import confirm, share
 
 # Starting points. The probe replaces the rates of the link and the kernel, and the lanes.
 TYPICAL_CPU = Machine(
@@ -28,6 +31,7 @@ TYPICAL_CPU = Machine(
     call_overhead=2e-4,
     message_overhead=5e-4,  # gloo's threads take turns with attention on the same cores
     host_overhead=0,
+    far_link=2e7,
 )
 TYPICAL_GPU = Machine(
     flops=4e14,
@@ -39,6 +43,7 @@ TYPICAL_GPU = Machine(
     call_overhead=5e-6,
     message_overhead=1e-5,
     host_overhead=6e-5,
+    far_link=1e10,
 )
 
 _ALL_BACKENDS = [
@@ -48,8 +53,9 @@ _ALL_BACKENDS = [
     SDPBackend.MATH,
 ]
 
-_measured: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[str, torch.dtype], Machine]]
-_measured = weakref.WeakKeyDictionary()
+_Known = dict[tuple[str, torch.dtype], Machine]
+_measured: weakref.WeakKeyDictionary[ProcessGroup, _Known] = weakref.WeakKeyDictionary()
+_hosts: weakref.WeakKeyDictionary[ProcessGroup, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
 def machine_of(
@@ -57,44 +63,102 @@ def machine_of(
 ) -> Machine:
     """Timings differ from run to run, and with them the plan. `repeatable` takes typical rates."""
     typical = TYPICAL_CPU if device.type == "cpu" else TYPICAL_GPU
-    if group is None or repeatable:
+    if group is None:
         return typical
+    if group not in _hosts:
+        _refuse_capture()
+        _hosts[group] = _find_hosts(group)
+    if repeatable:
+        return typical._replace(hosts=_hosts[group])
     known = _measured.setdefault(group, {})
     if (device.type, dtype) not in known:
+        _refuse_capture()
+        typical = typical._replace(hosts=_hosts[group])
         known[device.type, dtype] = _measure(group, device, dtype, typical)
     return known[device.type, dtype]
 
 
-def _measure(
-    group: ProcessGroup, device: torch.device, dtype: torch.dtype, typical: Machine
-) -> Machine:
+def _refuse_capture() -> None:
     if is_capturing():
         raise RuntimeError(
             'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
             "call attention once before the capture"
         )
+
+
+def _find_hosts(group: ProcessGroup) -> tuple[int, ...]:
+    """A machine is a network stack, since ranks in two of them talk as if through a cable."""
+    name = socket.gethostname()
+    with suppress(OSError):
+        name += os.readlink("/proc/self/ns/net")
+    names = share(group, name)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return tuple(map(numbers.__getitem__, names)) if len(numbers) > 1 else ()
+
+
+def _measure(
+    group: ProcessGroup, device: torch.device, dtype: torch.dtype, typical: Machine
+) -> Machine:
+    """Every rate is rounded, so that the next run is likely to plan as this one does."""
+    hosts = typical.hosts or (0,) * group.size()
     # Selective checkpointing must not record calls that its rerun will not make.
     with _disable_current_modes(), sdpa_kernel(_ALL_BACKENDS):
-        own = [*_kernel(device, dtype), *_link(group, device)]
-    flops, lanes, link, latency = map(min, zip(*share(group, own), strict=True))
-    return typical._replace(flops=flops, link=link, latency=latency, lanes=lanes)
+        flops, lanes = map(min, zip(*share(group, _kernel(device, dtype)), strict=True))
+        latency = _exchange_seconds(group, device, lambda sender, receiver: 16)
+        near, far = (_link(group, device, hosts, latency, is_far) for is_far in (False, True))
+    (link, solo), (far_link, far_solo) = near or far or (0, 0), far or near or (0, 0)
+    even_flops = rounded(flops, 2)
+    return typical._replace(
+        flops=even_flops,
+        lanes=lanes,
+        latency=max(typical.latency, rounded(latency, 1) * (latency > 4 * typical.latency)),
+        link=even_flops * rounded(link / flops, 3),
+        far_link=even_flops * rounded(far_link / flops, 3),
+        solo=max(1, rounded(solo, 1)),
+        far_solo=max(1, rounded(far_solo, 1)),
+    )
 
 
-def _link(group: ProcessGroup, device: torch.device) -> tuple[float, float]:
-    """Bytes a second, and seconds of latency."""
-    ranks = group.size()
+def _link(
+    group: ProcessGroup, device: torch.device, hosts: tuple[int, ...], latency: float, is_far: bool
+) -> tuple[float, float] | None:
+    """Bytes a second into each rank, and how many times as many into one rank alone."""
+    members = Counter(hosts)
+    senders = [len(hosts) - members[host] if is_far else members[host] - 1 for host in hosts]
+    if not any(senders):
+        return None
+    nbytes, lone = 2**20 if device.type == "cpu" else 2**25, senders.index(max(senders))
 
-    def times(peer_bytes: int) -> list[float]:
-        counts = [0 if peer == group.rank() else peer_bytes for peer in range(ranks)]
-        send, recv = torch.zeros(2, sum(counts), dtype=torch.uint8, device=device)
-        return _times(
-            lambda: transport.all_to_all(group, recv, send, counts, counts).wait(), device
-        )
+    def to_all(sender: int, receiver: int) -> int:
+        is_used = (hosts[sender] != hosts[receiver]) == is_far
+        return nbytes // senders[receiver] // 16 * 16 if is_used else 0
 
-    peer_bytes = (2**20 if device.type == "cpu" else 2**25) // (ranks - 1) // 16 * 16
-    # Not the least for the transfer: a rank that comes late sees a link that is too fast.
-    latency, transfer = min(times(16)), statistics.median(times(peer_bytes))
-    return peer_bytes * (ranks - 1) / max(transfer - latency, transfer / 2), latency
+    def to_one(sender: int, receiver: int) -> int:
+        return to_all(sender, receiver) * (receiver == lone)
+
+    together, alone = (
+        max((seconds := _exchange_seconds(group, device, sizes)) - latency, seconds / 2)
+        for sizes in (to_all, to_one)
+    )
+    return nbytes / together, together / alone
+
+
+def _exchange_seconds(
+    group: ProcessGroup, device: torch.device, nbytes: Callable[[int, int], int]
+) -> float:
+    """The best of a few exchanges, each timed from a common start to the last rank's end."""
+    rank, peers = group.rank(), range(group.size())
+    arriving = [0 if peer == rank else nbytes(peer, rank) for peer in peers]
+    leaving = [0 if peer == rank else nbytes(rank, peer) for peer in peers]
+    recv, send = (
+        torch.zeros(sum(x), dtype=torch.uint8, device=device) for x in (arriving, leaving)
+    )
+    times = _times(
+        lambda: transport.all_to_all(group, recv, send, arriving, leaving).wait(),
+        device,
+        before=partial(confirm, group, "the probe"),
+    )
+    return float(min(map(max, zip(*share(group, times), strict=True))))
 
 
 def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
@@ -118,10 +182,12 @@ def _times(
     action: Callable[[], object],
     device: torch.device,
     clock: Callable[[], float] = time.perf_counter,
+    before: Callable[[], object] = lambda: None,
 ) -> list[float]:
     """Of three runs, after one that pays for connections and warm-up."""
     times = []
     for _ in range(4):
+        before()
         start = clock()
         action()
         torch.get_device_module(device).synchronize(device)

@@ -18,8 +18,9 @@ from seqweave.attention.masks import four_dimensional, tile_slice
 from seqweave.attention.options import Inputs
 from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message
-from seqweave.plan.steps import Attend, Start, Wait
+from seqweave.plan.steps import Attend, Plan, Refetch, Start, Wait
 from seqweave.plan.tiles import Tile
+from seqweave_ops.norm_rope import Transform
 from seqweave_ops.packing import Tensors, Transforms
 
 NO_ADDS = False, False, False
@@ -28,7 +29,7 @@ NO_ADDS = False, False, False
 class Saved(NamedTuple):
     """What backward needs, in the order of the steps that made it."""
 
-    slabs: list[Tensor]
+    slabs: list[Tensor]  # those that are kept; then k and v, if some are to be fetched again
     outputs: list[tuple[Tensor, Tensor | None]]
     kernel_tensors: list[tuple[Tensor, ...]]
     kernel_memos: list[Any]
@@ -60,7 +61,7 @@ def forward(
     def receive(message: Message) -> None:
         slab = exchange.receive_slab(route[message])
         slabs[message] = route[message].views(slab)
-        if training:
+        if training and message not in plan.refetched:
             saved.slabs.append(slab)
 
     def send_back(message: Message) -> None:
@@ -76,13 +77,15 @@ def forward(
             case Wait(message) if message.inbound:
                 receive(message)
             case Attend(tiles):
-                with traced("attend", str(tiles[0].out.message.chunk)):
+                with traced("attend", str(tiles[0].out.message.slot.chunk)):
                     for tile in tiles:
                         attend(tile)
             case Start(message):
                 send_back(message)
             case Wait(message):
                 exchange.receive_into(route[message], (output, None, None), NO_ADDS)
+    if training and plan.refetched:
+        saved.slabs.extend((k, v))
     if training and local.may_lose_sums:
         lses = [lse for _, lse in saved.outputs if lse is not None]
         saved = saved._replace(lossy_sums=lossy_sums.look_for(lses))
@@ -90,7 +93,12 @@ def forward(
 
 
 def backward(
-    call: Call, saved: Saved, grad: Tensor, mask: Tensor | None, sinks: Tensor | None
+    call: Call,
+    saved: Saved,
+    grad: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    key_transform: Transform | None,
 ) -> list[Tensor | None]:
     """The gradients of q and k as they were packed, and of v, the mask and the sinks."""
     plan, needs = call.plan, call.needs_grad
@@ -98,13 +106,13 @@ def backward(
     route = routes(plan, call.dtype, call.wire_dtype, call.returning_grads)
     exchange = Exchange(call.group, call.device)
     local = LocalAttention(call, mask, lossy_sums.were_found(saved.lossy_sums))
-    slabs = {m: forward_route[m].views(x) for m, x in zip(plan.inbound, saved.slabs, strict=True)}
-    sent = [s.message for s in plan.steps if isinstance(s, Start) and not s.message.inbound]
-    outputs = dict(zip(sent, saved.outputs, strict=True))
+    kept = [message for message in plan.inbound if message not in plan.refetched]
+    slabs = {m: forward_route[m].views(x) for m, x in zip(kept, saved.slabs, strict=False)}
+    outputs = dict(zip(plan.outbound, saved.outputs, strict=True))
     kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
     sums = {message: GradientSlab(route[message], call.device) for message in plan.inbound}
     output_grads: dict[Message, Tensor] = {}
-    shared = plan.kv_sharers > 1
+    shared = _sums_keys(plan)
     dq, dk, dv = (_input_gradient(call, index) for index in range(3))
     dmask, dsinks = (
         torch.zeros(x.shape, dtype=at_least_fp32(x.dtype), device=x.device)
@@ -147,10 +155,19 @@ def backward(
             case Start(message) if not message.inbound:
                 receive(message)
             case Attend(tiles):
-                with traced("attend", f"grad {tiles[0].out.message.chunk}"):
+                with traced("attend", f"grad {tiles[0].out.message.slot.chunk}"):
                     for tile in reversed(tiles):
                         attend(tile)
+            case Refetch(arriving, leaving):
+                if leaving is not None:
+                    k, v = saved.slabs[-2:]
+                    transforms = None, key_transform, None
+                    exchange.send_to_workers(forward_route[leaving], (None, k, v), transforms)
+                if arriving is not None:
+                    again = forward_route[arriving]
+                    slabs[arriving] = again.views(exchange.receive_slab(again))
             case Wait(message):
+                del slabs[message]
                 exchange.send_to_owners(route[message], sums.pop(message).finish())
             case Start(message):
                 exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
@@ -168,6 +185,11 @@ def _of_heads(per_head: Tensor | None, message: Message, rank: int) -> Tensor | 
     return None if per_head is None else per_head[heads.start : heads.stop]
 
 
+def _sums_keys(plan: Plan) -> bool:
+    """Whether the gradients of k and v start from zero, since they do not arrive exactly once."""
+    return plan.key_terms > 1 or plan.has_unread_keys
+
+
 def _input_gradient(call: Call, index: int) -> Tensor | None:
     """Room for the gradient of q, k or v, zeroed only where unpacking will not overwrite it."""
     if not call.returning_grads[index]:
@@ -179,8 +201,8 @@ def _input_gradient(call: Call, index: int) -> Tensor | None:
     )
     rows = sharding.lead + sharding.sizes[plan.rank] + sharding.trail
     shape = problem.batch, rows, heads, problem.widths[index]
-    if index and plan.kv_sharers > 1:
-        wide = at_least_fp32(dtype) if plan.kv_sharers > 2 else dtype
+    if index and _sums_keys(plan):
+        wide = at_least_fp32(dtype) if plan.key_terms > 2 else dtype
         return torch.zeros(shape, dtype=wide, device=call.device)
     grad = torch.empty(shape, dtype=dtype, device=call.device)
     # A rank's copy of the replicated rows feeds only its own heads.

@@ -13,9 +13,10 @@ from seqweave.collectives.handle import Handle
 from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request
 from seqweave.ranks.agreement import agree, round_number
-from seqweave.ranks.failures import guard
+from seqweave.ranks.failures import guard, guard_this_backward, is_guarded
 
 UNCHECKED = -1
+GUARDED = -2  # unchecked, but in a model that has agreed
 
 
 class Call(NamedTuple):
@@ -23,17 +24,20 @@ class Call(NamedTuple):
 
     name: str
     group: ProcessGroup | None
-    number: int  # among the group's agreements, or UNCHECKED
+    number: int  # among the group's agreements, or one of the two above
 
     @staticmethod
     def just_settled(request: Request, group: ProcessGroup | None) -> "Call":
-        number = round_number(group) if request.check and group is not None else UNCHECKED
-        return Call(request.name, group, number)
+        if request.check and group is not None:
+            return Call(request.name, group, round_number(group))
+        return Call(request.name, group, GUARDED if is_guarded(group) else UNCHECKED)
 
     @contextmanager
     def backward(self, move: Move, grad: Tensor) -> Iterator[None]:
         """Around the start of a derivative's `move`."""
-        if self.group is None or self.number == UNCHECKED:
+        if self.group is not None and self.number == GUARDED:
+            guard_this_backward(self.group)
+        if self.group is None or self.number < 0:
             yield
             return
         fields = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from seqweave.plan.shards import consecutive, overlap
+from seqweave.plan.rows import consecutive, overlap
 
 MODES = ("constant", "reflect", "replicate", "circular")
 

@@ -12,7 +12,7 @@ from seqweave.collectives.eager import is_differentiated
 from seqweave.collectives.moves import arithmetic_dtype
 from seqweave.collectives.request import Request, refusal
 from seqweave.group import Group, resolve_parallel
-from seqweave.plan.shards import shard_sizes
+from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.failures import guard
 
 # Up to here, one gather of all terms is quicker than two collectives that move less.

@@ -13,7 +13,7 @@ from seqweave.collectives import moves
 from seqweave.collectives.buffers import Shape, Sizes
 from seqweave.collectives.halo import Pad
 from seqweave.collectives.halo_plan import MODES
-from seqweave.plan.shards import shard_sizes
+from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree
 from seqweave.tensors import unless_dense
 

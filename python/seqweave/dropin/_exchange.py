@@ -21,7 +21,7 @@ from seqweave.collectives.buffers import Shape, Sizes, cut
 from seqweave.collectives.handle import Handle
 from seqweave.collectives.request import Request
 from seqweave.compiling import is_watched
-from seqweave.plan.shards import consecutive
+from seqweave.plan.rows import consecutive
 from seqweave.ranks import transport
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout
 from seqweave_ops.packing import Tensors, pack, unpack

@@ -11,7 +11,7 @@ from seqweave.attention.api import attention
 from seqweave.attention.norm_rope import NormRope
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
-from seqweave.plan.shards import consecutive
+from seqweave.plan.rows import consecutive
 from seqweave.ranks.agreement import agree
 
 

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partialmethod
+from functools import partialmethod, wraps
 from typing import Any
 
 import torch
@@ -21,9 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 from seqweave import collectives
 from seqweave.collectives.request import place_in
-from seqweave.compiling import between_graphs
+from seqweave.compiling import Arguments, Result, between_graphs
 from seqweave.dropin._shared import refuse
-from seqweave.ranks.agreement import agree
 from seqweave.dropin._wan_attention import (
     Positions,
     agree_on_forward,
@@ -33,6 +32,8 @@ from seqweave.dropin._wan_attention import (
     rotated,
 )
 from seqweave.integrations.fingerprint import fingerprints
+from seqweave.ranks.agreement import agree
+from seqweave.ranks.failures import guard
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,24 @@ def rope_apply(x: Tensor, freqs: Tensor, num_heads: int) -> Tensor:
 
 def usp_attn_forward(self: nn.Module, x: Tensor, freqs: Tensor | Positions) -> Tensor:
     """A Wan `SelfAttention`'s forward on this rank's shard, padded or not."""
-    if not isinstance(freqs, Positions):
-        freqs = agree_on_forward(self, [x], freqs, _group, "usp_attn_forward")
+    if isinstance(freqs, Positions):
+        return attend(self, x, freqs)
+    with guard(_group, "usp_attn_forward"):
+        positions = agree_on_forward(self, [x], freqs, _group, "usp_attn_forward")
         _adapt_speech_to_video()
-    return attend(self, x, freqs)
+        return attend(self, x, positions)
 
 
+def _guarded(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(forward)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with guard(_group, forward.__name__, spans_backward=True):
+            return forward(*args, **kwargs)
+
+    return call
+
+
+@_guarded
 def usp_dit_forward(
     self: Any,
     x: Tensor,
@@ -163,6 +176,7 @@ def usp_dit_forward(
     return self.unpatchify(x, grid)
 
 
+@_guarded
 def usp_vace_forward(
     self: Any,
     x: Tensor,

@@ -16,7 +16,7 @@ from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group
-from seqweave.plan.shards import shard_sizes
+from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree
 from seqweave_ops.backend import Handle, transport
 

@@ -12,7 +12,7 @@ from torch import nn
 from seqweave.attention.options import KernelChoice
 from seqweave.group import Group, resolve
 from seqweave.integrations.common import Split
-from seqweave.plan.work import Pipeline
+from seqweave.plan.problem import Pipeline
 
 if TYPE_CHECKING:
     from seqweave.integrations.diffusers import Plan

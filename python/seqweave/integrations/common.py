@@ -15,10 +15,11 @@ from seqweave.attention.options import KernelChoice
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.settings import compare_weights, settings_of
-from seqweave.plan.shards import shard_sizes
-from seqweave.plan.work import Pipeline
-from seqweave.ranks.agreement import agree
+from seqweave.plan.problem import Pipeline
+from seqweave.plan.rows import shard_sizes
 from seqweave.randomness import is_capturing, next_seed, seeded_stream
+from seqweave.ranks.agreement import agree
+from seqweave.ranks.failures import guard
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 
@@ -92,9 +93,10 @@ class Split:
         If `model` trains, the global generators give all ranks one stream in here, which follows
         from the first rank's. Work on shards must go from that to a rank's own.
         """
-        seed, will_draw = self._agree_on_forward(operation, inputs, model, error)
-        with nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw):
-            yield
+        with guard(self.group, operation, self.check, spans_backward=True):
+            seed, will_draw = self._agree_on_forward(operation, inputs, model, error)
+            with nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw):
+                yield
 
     @torch._disable_dynamo
     def _agree_on_forward(

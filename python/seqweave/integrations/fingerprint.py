@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_PIECE = 1 << 22  # words summed at a time, which bounds the temporaries
-_WORDS = {1: torch.int8, 2: torch.int16}
+from seqweave.checksum import checksum
+
 _PLAIN = (type(None), numbers.Number, str, bytes, slice, enum.Enum, torch.dtype)
 
 
@@ -27,12 +27,11 @@ def fingerprints(inputs: Mapping[str, Any]) -> dict[str, str]:
     for path, leaf in (pair for name, value in inputs.items() for pair in leaves(name, value)):
         texts[path] = _describe(leaf)
         if isinstance(leaf, Tensor) and leaf.numel():
-            sums[leaf.device][path] = _weighted_sums(leaf)
+            sums[leaf.device][path] = checksum(leaf)
     for on_device in sums.values():
-        on_host = torch.cat(list(on_device.values())).cpu()
-        parts = on_host.split([len(part) for part in on_device.values()])
-        for path, part in zip(on_device, parts, strict=True):
-            texts[path] += f" with checksum {_digest(part.numpy())}"
+        values = torch.stack(list(on_device.values())).tolist()
+        for path, value in zip(on_device, values, strict=True):
+            texts[path] += f" with checksum {value % 2**64:016x}"
     return texts
 
 
@@ -66,21 +65,3 @@ def _describe(leaf: Any) -> str:
 
 def _digest(array: Any) -> str:
     return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()[:16]
-
-
-def _weighted_sums(tensor: Tensor) -> Tensor:
-    """Sums of the tensor's bits, each word times a scrambled odd weight, modulo 2^64.
-
-    Integer sums come out the same in any order, so on any device. Words are at most half as wide as
-    the sum, or else two flipped signs would cancel.
-    """
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    weights = torch.arange(1, min(len(words), _PIECE) + 1, device=words.device)
-    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
-        weights *= multiplier
-        weights ^= weights >> 29
-    weights |= 1
-    return torch.stack([(piece * weights[: len(piece)]).sum() for piece in words.split(_PIECE)])

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from seqweave.agreement import share
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.integrations.randomness import active_dropouts, number_of
+from seqweave.ranks.agreement import share
 
 # The attributes in which each of PEFT's layers keeps its state.
 _ADAPTER_STATE = {

@@ -1,31 +1,24 @@
-"""Predict a plan's time by replaying its steps, and search for the fastest pipeline."""
+"""Predicts a pipeline's time and memory, by replaying its timeline for the busiest rank."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import pairwise
+from math import ceil, log2
 from typing import NamedTuple
 
-from seqweave.plan.messages import Message
-from seqweave.plan.pattern import Native, Pattern, strip_rows
-from seqweave.plan.shards import Sharding, shard_sizes
-from seqweave.plan.steps import Attend, Plan, Start, make_plan
-from seqweave.plan.tiles import Tile
-from seqweave.plan.work import MAX_PARTS, Pipeline, Problem
+from seqweave.plan.bands import Native, strip_rows
+from seqweave.plan.footprint import Flow, footprint, own_keys_share
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.problem import Division, Pipeline, Problem
+from seqweave.plan.timeline import OWN, Slot, timeline
+from seqweave.plan.work import cut_heads
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
 IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
-# Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
-MEMORY_PRICE = 1.05
-# A link's rate is measured roughly and then varies, so a pipeline must suit both of these.
-LINK_FACTORS = 0.85, 1.1
 
 
 class Machine(NamedTuple):
-    """One rank's device and link. Rates are per second and times in seconds."""
+    """One rank's device and links. Rates are per second and times in seconds."""
 
     flops: float  # of the attention kernel when it fills the device
-    link: float  # bytes that a rank sends, while receiving as many
+    link: float  # bytes that a rank receives from its own machine, while all others do
     latency: float  # of one all-to-all
     copy: float  # bytes packed
     lanes: int  # threads or multiprocessors
@@ -33,6 +26,10 @@ class Machine(NamedTuple):
     call_overhead: float  # device time lost around a pack or a kernel call
     message_overhead: float  # compute time lost to each all-to-all
     host_overhead: float  # host time for a call, which a GPU hides while it has work
+    far_link: float  # as `link`, from other machines
+    solo: float = 1.0  # how many times as fast a rank is while the others receive nothing
+    far_solo: float = 1.0
+    hosts: tuple[int, ...] = ()  # each rank's machine, where there are several
 
 
 class Setting(NamedTuple):
@@ -43,7 +40,31 @@ class Setting(NamedTuple):
     training: bool
     may_cut_rows: bool = True
     may_cut_keys: bool = True
-    rows_per_call: int | None = None  # where documents or a window take many kernel calls
+    native: Native = Native(windows=True, documents=True)
+
+
+class Load(NamedTuple):
+    """A division as the replay sees it. Rounded, so that a new length seldom means a new search."""
+
+    division: Division
+    heads: float  # that a rank computes
+    group_size: int
+    batch: int
+    rows: float  # of a head
+    rows_per_call: float
+    compute: float  # seconds, at the kernel's best rate
+    own_rows: float  # the share of the work that lies in a rank's own rows
+    own_keys: float  # and the share of that which reads only its own keys
+    wire: tuple[float, ...]  # seconds for q, for k and v, and for the output
+    elements: tuple[float, ...]  # that a worker holds of the same three
+    kept: float
+    refetches: bool
+
+    def least_seconds(self, backward: bool) -> float:
+        return max(self.compute * (BACKWARD_WORK if backward else 1), self.wire_seconds(backward))
+
+    def wire_seconds(self, backward: bool) -> float:
+        return sum(self.wire) + self.wire[1] * (backward and self.refetches)
 
 
 class Prediction(NamedTuple):
@@ -53,175 +74,147 @@ class Prediction(NamedTuple):
     memory: float  # peak elements in flight
 
 
-def predict(plan: Plan, machine: Machine, setting: Setting, backward: bool = False) -> Prediction:
-    """Replay one pass on one compute stream and one first-in, first-out link."""
-    problem, clock, link_free, compute, wire, calls = plan.problem, 0.0, 0.0, 0.0, 0.0, 0.0
-    arrives: dict[Message, float] = {}
-    held = peak = 0
-    for step in reversed(plan.steps) if backward else plan.steps:
-        if isinstance(step, Attend):
-            for tile in step.tiles:
-                pieces = -(-len(tile.band.rows) // (setting.rows_per_call or len(tile.band.rows)))
-                seconds = _tile_seconds(tile, pieces, problem, machine)
-                seconds *= BACKWARD_WORK if backward else 1
+def rounded(value: float, steps: int = 8) -> float:
+    """To one of so many values in each doubling."""
+    return 2 ** (round(log2(value) * steps) / steps) if value > 0 else 0.0
+
+
+def load_of(problem: Problem, division: Division, machine: Machine, setting: Setting) -> Load:
+    counted = footprint(problem, division, machine.hosts)
+
+    def seconds(near: Flow, far: Flow) -> float:
+        # The busiest rank sets the time on links of their own, and the mean on a shared one.
+        return setting.wire_bytes * max(
+            max(near.most / machine.solo, near.mean) / machine.link,
+            max(far.most / machine.far_solo, far.mean) / machine.far_link,
+        )
+
+    flops = 2 * problem.batch * counted.work * (problem.widths[0] + problem.widths[2])
+    runs = len(problem.queries.shards[0]) if division.row_groups > 1 else 1
+    per_call = _rows_per_call(problem.pattern, setting.native)
+    return Load(
+        division,
+        max(1, round(counted.heads)) if division.balance else round(counted.heads, 2),
+        problem.group_size,
+        problem.batch,
+        rounded(counted.rows),
+        rounded(min(per_call, counted.rows / max(runs, 1)), 2),
+        rounded(flops / machine.flops, 32),
+        1 - rounded(counted.lent_work, 16),
+        1 - rounded(1 - own_keys_share(problem), 4 if problem.pattern.documents else 16),
+        tuple(rounded(seconds(*flows)) for flows in zip(counted.near, counted.far, strict=True)),
+        tuple(map(rounded, (counted.q, counted.kv, counted.out))),
+        rounded(counted.kept, 32),
+        counted.refetches,
+    )
+
+
+def _rows_per_call(pattern: Pattern, native: Native) -> float:
+    """Where documents, blocks or a window take many kernel calls."""
+    limits = [float(pattern.rows)]
+    if pattern.blocks is not None or not native.documents:
+        limits.append(pattern.rows / max(1, pattern.stripe_count))
+    if pattern.low is not None and not native.windows:
+        width = (pattern.keys if pattern.high is None else pattern.high) - pattern.low
+        limits.append(strip_rows(width))
+    return min(limits)
+
+
+def predict(
+    load: Load, pipeline: Pipeline, machine: Machine, setting: Setting, link_factor: float = 1.0
+) -> tuple[Prediction, Prediction]:
+    """Forward and backward, each on one compute stream and one first-in, first-out link."""
+    chunks = _chunks(load, pipeline)
+    line = timeline(pipeline, len(chunks))
+    q_rows = [load.own_rows, *[(1 - load.own_rows) / (pipeline.parts - 1)] * (pipeline.parts - 1)]
+    kv_work = [load.own_keys, *[(1 - load.own_keys) / (pipeline.parts - 1)] * (pipeline.parts - 1)]
+    by_heads = load.division.row_groups == 1
+    compute = [0.0] * len(line.events)
+    fixed, calls = compute.copy(), 0.0
+    transfers: dict[Slot, tuple[float, float, float, int]] = {}
+    source = line.inbound[0] if chunks else []
+    for (heads, kv_share), ins, outs in zip(chunks, line.inbound, line.outbound, strict=True):
+        share, source = heads / load.heads, ins if kv_share else source
+        is_cut = len(ins) > 1 or len(outs) > 1
+        for part, rows in enumerate(q_rows if is_cut else [1.0]):
+            if not rows:
+                continue
+            q, out = ins[part % len(ins)], outs[part % len(outs)]
+            all_rows = max(1.0, load.rows * rows * min(heads, 1))
+            per_call = min(all_rows, load.rows_per_call)
+            slowdown = _slowdown(load.batch * ceil(heads), per_call, machine)
+            merges = len(source) > 1
+            for kv, keys in zip(source, kv_work if merges else [1.0], strict=True):
+                if not keys:
+                    continue
+                place, pieces = line.place(q, kv, out), ceil(all_rows / per_call * keys) + merges
+                compute[place] += load.compute * share * rows * keys * slowdown
                 # A merge reads and writes the result again, in at least fp32.
-                merged = tile.partial * 4 * len(tile.band.rows) * len(tile.heads) * problem.batch
-                weight = pieces + tile.partial
-                clock += seconds + weight * machine.call_overhead
-                clock += 2 * merged * problem.widths[2] / machine.copy
-                compute += seconds
-                calls += weight
-            continue
-        message = step.message
-        size = message.elements(message.slabs[plan.rank].rows, plan.rank, problem)
-        starting = isinstance(step, Start) != backward
-        held += size if starting else -size
-        peak = max(peak, held)
-        if not starting:
-            clock = max(clock, arrives[message])
-            continue
-        clock += machine.call_overhead + size * setting.item_bytes / machine.copy
-        calls += 1
-        arrives[message] = clock
-        if message.remote:
-            clock += machine.message_overhead
-            calls += 2
-            seconds = max(message.traffic(plan.rank, problem)) * setting.wire_bytes / machine.link
-            arrives[message] = link_free = max(link_free, clock + machine.latency) + seconds
-            wire += seconds
-    return Prediction(max(clock, calls * machine.host_overhead), compute, wire, peak)
+                merged = merges * 8 * load.elements[2] * share * rows * min(1, 4 * (1 - kv_work[0]))
+                fixed[place] += pieces * machine.call_overhead + merged / machine.copy
+                calls += pieces
+        for slot in *ins, *outs:
+            whole, rest = slot.part is None, 0 if slot.part == OWN else 1 / (pipeline.parts - 1)
+            rows = 1 if whole else q_rows[slot.part or 0]
+            keys = 1 if whole else q_rows[slot.part or 0] if by_heads else kv_work[slot.part or 0]
+            index, with_kv = (0, kv_share) if slot.inbound else (2, 0.0)
+            q_wire, kv_wire = (
+                (1 if whole else rest) * x / link_factor
+                for x in (load.wire[index] * share, load.wire[1] * with_kv)
+            )
+            size = load.elements[index] * share * rows + load.elements[1] * with_kv * keys
+            remote = (q_wire + kv_wire > 0) if by_heads else (q_wire > 0) + (kv_wire > 0)
+            transfers[slot] = size, q_wire, kv_wire, remote
+
+    def replay(backward: bool) -> Prediction:
+        clock = link_free = wire = held = peak = 0.0
+        speed, launches = BACKWARD_WORK if backward else 1, calls
+        arrives: dict[Slot, float] = {}
+        numbered = list(enumerate(line.events))
+        for index, (kind, slot) in reversed(numbered) if backward else numbered:
+            if kind == "attend":
+                clock += compute[index] * speed + fixed[index]
+                continue
+            size, q_wire, kv_wire, remote = transfers[slot]
+            if (kind == "start") == backward:
+                clock = max(clock, arrives[slot])
+                # An inbound slab lives until its chunk's output leaves.
+                held -= size * (bool(remote) + (not slot.inbound))
+                continue
+            if not size:
+                arrives[slot] = 0
+                continue
+            held += size * (1 + bool(remote))
+            peak = max(peak, held)
+            if not slot.inbound and slot == line.outbound[slot.chunk][-1]:
+                held -= sum(transfers[x][0] for x in line.inbound[slot.chunk])
+            clock += machine.call_overhead + size * setting.item_bytes / machine.copy
+            clock += remote * machine.message_overhead
+            launches += 1 + 2 * remote
+            arrives[slot] = clock
+            if remote:
+                seconds = q_wire + kv_wire * (1 + (backward and load.refetches))
+                arrives[slot] = link_free = max(link_free, clock + machine.latency) + seconds
+                wire += seconds
+        if backward and load.refetches:  # Nothing covers the first keys' arrival.
+            clock += max(kv_wire for _, _, kv_wire, _ in transfers.values())
+        seconds = max(clock, launches * machine.host_overhead)
+        return Prediction(seconds, sum(compute) * speed, wire, peak)
+
+    return replay(False), replay(True) if setting.training else Prediction(0, 0, 0, 0)
 
 
-def _tile_seconds(tile: Tile, pieces: int, problem: Problem, machine: Machine) -> float:
-    heads, (width, _, value_width) = problem.batch * len(tile.heads), problem.widths
-    packed = [tile.band.crop(range(a, b), range(a, b)) for a, b in pairwise(tile.documents)]
-    flops = 2 * heads * sum(band.area for band in packed or [tile.band]) * (width + value_width)
-    rows = len(tile.band.rows) // pieces
-    items = heads * (-(-rows // machine.lane_rows) if machine.lane_rows else 1)
+def _chunks(load: Load, pipeline: Pipeline) -> list[tuple[float, float]]:
+    """Each chunk's heads, and the share of the keys that comes with it."""
+    size, whole = load.group_size, int(load.heads)
+    runs = cut_heads(range(whole), pipeline.chunks, pipeline.taper, size)
+    spans = [(run.start, run.stop) for run in runs] + [(whole, load.heads)] * (whole < load.heads)
+    kv_heads = ceil(load.heads / size)
+    return [(b - a, (ceil(b / size) - ceil(a / size)) / kv_heads) for a, b in spans]
+
+
+def _slowdown(heads: int, rows: float, machine: Machine) -> float:
+    items = heads * (ceil(rows / machine.lane_rows) if machine.lane_rows else 1)
     # On average half the lanes idle through the last wave, and all but `items` through a lone one.
     busy = items / max(machine.lanes, items + (machine.lanes - 1) / 2)
-    return flops / machine.flops / busy * (1 + IDLE_ROWS / rows)
-
-
-def slowest(
-    problem: Problem,
-    pipeline: Pipeline,
-    machine: Machine,
-    setting: Setting,
-    link_factors: Sequence[float] = (1,),
-) -> Prediction:
-    """The passes that `setting` asks for, on the slower of the first and the last rank."""
-    symmetric = problem.heads % problem.ranks == 0 and problem.pattern.high is None
-    totals = []
-    for rank in {0} if symmetric else {0, problem.ranks - 1}:
-        plan = make_plan(problem, pipeline, rank, Native(windows=True))
-        passes = [
-            predict(plan, machine._replace(link=machine.link * factor), setting, backward)
-            for backward in (False, True)[: 1 + setting.training]
-            for factor in link_factors
-        ]
-        totals.append(Prediction(*(sum(x) / len(link_factors) for x in zip(*passes, strict=True))))
-    return max(totals)
-
-
-@lru_cache(maxsize=16)
-def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
-    if problem.ranks == 1 or not problem.batch or not problem.pattern.area(problem.queries.total):
-        return Pipeline()
-    return _search(_typical(problem), machine, setting)
-
-
-def rows_per_call(pattern: Pattern, native: Native) -> int | None:
-    """Roughly, and rounded. The search sees neither documents nor strips, but must count calls."""
-    limits = []
-    if pattern.documents is not None and not native.documents:
-        limits.append(_rounded(pattern.rows // len(pattern.documents) + 1))
-    if pattern.low is not None and not native.windows:
-        limits.append(
-            strip_rows((pattern.keys if pattern.high is None else pattern.high) - pattern.low)
-        )
-    return min(limits, default=None)
-
-
-def _rounded(value: int) -> int:
-    step = 1 << max(0, value.bit_length() - 3)
-    return (value + step // 2) // step * step
-
-
-def _typical(problem: Problem) -> Problem:
-    """A rounded problem of about the same cost, so that a new length rarely means a new search."""
-
-    def even(total: int) -> Sharding:
-        return Sharding(tuple(shard_sizes(_rounded(total), problem.ranks)))
-
-    queries, keys, pattern = even(problem.queries.total), even(problem.keys.total), problem.pattern
-    low, high = pattern.low, pattern.high
-    if pattern.documents is not None:
-        low, high = -_rounded(pattern.area(pattern.rows) // pattern.rows), 0
-    return replace(
-        problem, queries=queries, keys=keys, pattern=Pattern(queries.total, keys.total, low, high)
-    )
-
-
-@lru_cache(maxsize=256)
-def _search(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
-    """Walk downhill, one kind of change at a time."""
-    serial = slowest(problem, Pipeline(), machine, setting)
-    # A gain of a few messages' overhead is within the model's error, and is seldom seen.
-    least_gain = 5 * machine.message_overhead * (1 + setting.training)
-    if serial.seconds < least_gain:
-        return Pipeline()
-
-    @cache
-    def score(pipeline: Pipeline) -> float:
-        predicted = slowest(problem, pipeline, machine, setting, LINK_FACTORS)
-        is_lean = setting.training or 2 * predicted.memory <= serial.memory
-        return predicted.seconds * (1 if is_lean else MEMORY_PRICE)
-
-    best, previous = Pipeline(), None
-    while best != previous:
-        previous = best
-        for moves in _depths, _edges, _lookaheads:
-            best = min((best, *moves(best, problem, setting)), key=score)
-    return best if score(best) < score(Pipeline()) - least_gain else Pipeline()
-
-
-def _depths(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
-    heads = -(-problem.heads // problem.ranks)
-    can_share = setting.may_cut_rows and problem.heads % problem.ranks != 0
-    for chunks in sorted({min(heads, depth) for depth in (1, 2, 3, 4, 6, 8, 12, 16)}):
-        for taper in (False, True)[: 1 + (3 <= chunks < heads)]:
-            for share in (False, True)[: 1 + can_share]:
-                yield replace(start, chunks=chunks, taper=taper, share_heads=share)
-
-
-def _edges(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
-    if not setting.may_cut_rows:
-        return
-    depth = start.chunks + start.share_heads
-    for first in range(min(depth, 4) + 1 if setting.may_cut_keys else 1):
-        yield replace(start, first=first, parts=2)
-    for last in range(min(depth, 2) + 1):
-        yield replace(start, last=last)
-    for parts in 2, 3, 4:
-        yield replace(start, parts=parts, first=max(start.first, int(setting.may_cut_keys)), last=1)
-
-
-def _lookaheads(start: Pipeline, problem: Problem, setting: Setting) -> Iterator[Pipeline]:
-    # Training keeps every slab anyway. Without it, the chunks in flight set the peak memory.
-    return (replace(start, ahead=ahead) for ahead in range(1, 5 if setting.training else 3))
-
-
-def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
-    """What an integer `chunks` means: that many chunks of heads, or of rows once heads run out."""
-    if chunks == 1 or not setting.may_cut_rows:
-        return Pipeline(chunks)
-    parts = -(-chunks // -(-problem.heads // problem.ranks))
-    edge = int(parts > 1)
-    return Pipeline(
-        chunks,
-        share_heads=problem.heads % problem.ranks != 0,
-        first=edge * setting.may_cut_keys,
-        last=edge,
-        parts=min(max(parts, 2), MAX_PARTS),
-    )
+    return (1 + IDLE_ROWS / rows) / busy

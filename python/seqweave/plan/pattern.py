@@ -1,163 +1,163 @@
-"""Which keys each query row sees, and how to cover that with rectangles a kernel can run."""
+"""Which keys each query row sees."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any
 
-from seqweave.plan.shards import NOTHING, overlap
+import numpy as np
 
-
-class Native(NamedTuple):
-    """What the kernel does in one call, so that the plan need not cut it up."""
-
-    windows: bool = False
-    documents: bool = False
-    merges: bool = True  # a row's keys may be spread over several calls
-    most_rows: int | None = None
+from seqweave.plan.bands import Band
+from seqweave.plan.blocks import MaskBlock, Stripe, stripes
+from seqweave.plan.rows import NOTHING, Rows, overlap, union
 
 
-class Band(NamedTuple):
-    """A rectangle in which row i sees key j when low <= j - i <= high. None is no bound."""
-
-    rows: range
-    keys: range
-    low: int | None = None
-    high: int | None = None
-
-    def crop(self, rows: range, keys: range) -> "Band":
-        """The part inside `rows` x `keys`, without blind rows, unseen keys or idle bounds."""
-        rows, keys = overlap(rows, self.rows), overlap(keys, self.keys)
-        low, high = self.low, self.high
-        if high is not None:
-            rows = overlap(rows, range(keys.start - high, rows.stop))
-            keys = overlap(keys, range(keys.start, rows.stop + high))
-        if low is not None:
-            rows = overlap(rows, range(rows.start, keys.stop - low))
-            keys = overlap(keys, range(rows.start + low, keys.stop))
-        if not rows or not keys:
-            return Band(NOTHING, NOTHING)
-        if low is not None and rows[-1] + low <= keys[0]:
-            low = None
-        if high is not None and rows[0] + high >= keys[-1]:
-            high = None
-        return Band(rows, keys, low, high)
-
-    def cut_rows(self, cuts: list[int]) -> list["Band"]:
-        edges = sorted({self.rows.start, *cuts, self.rows.stop})
-        bands = (self.crop(range(a, b), self.keys) for a, b in pairwise(edges))
-        return [band for band in bands if band.rows]
-
-    @property
-    def is_causal_square(self) -> bool:
-        diagonal = self.keys.start - self.rows.start
-        return self.low is None and self.high == diagonal and len(self.rows) == len(self.keys)
-
-    @property
-    def area(self) -> int:
-        """The number of (row, key) pairs that attend."""
-        pairs = len(self.rows) * len(self.keys) if self.high is None else self._up_to(self.high)
-        return pairs if self.low is None else pairs - self._up_to(self.low - 1)
-
-    def _up_to(self, diagonal: int) -> int:
-        def triangle(side: int) -> int:
-            return side * (side + 1) // 2 if side > 0 else 0
-
-        def before(key: int) -> int:
-            reach = diagonal - key
-            return triangle(self.rows.stop + reach) - triangle(self.rows.start + reach)
-
-        return before(self.keys.start) - before(self.keys.stop)
-
-
-def split_for_kernel(band: Band, native: Native) -> list[Band]:
-    """Cut a cropped band into kernel calls.
-
-    With native windows, each piece's bounds meet the rectangle's corners, which is the only form
-    that FlashAttention gets right at every aspect ratio. Without, a piece is a full rectangle, a
-    causal square, or a strip of rows thin enough for an explicit mask.
-    """
-    if native.most_rows and len(band.rows) > native.most_rows:
-        strips = band.cut_rows(list(band.rows[:: native.most_rows]))
-        return [piece for strip in strips for piece in split_for_kernel(strip, native)]
-    needs_merge = band.high is not None and band.rows.start + band.high != band.keys.start
-    if not native.windows and (band.low is not None or (needs_merge and not native.merges)):
-        width = len(band.keys) if band.high is None or band.low is None else band.high - band.low
-        step = strip_rows(width)
-        return band.cut_rows(list(range(band.rows.start, band.rows.stop, step)))
-    cuts = []
-    if band.low is not None:
-        cuts.append(band.keys.start - band.low)
-    if band.high is not None:
-        cuts.append(band.keys.stop - band.high)
-    pieces = band.cut_rows(cuts)
-    if native.windows:
-        return pieces
-    return [part for piece in pieces for part in _rectangle_and_square(piece)]
-
-
-def strip_rows(window: int) -> int:
-    return 256 if window < 4096 else 1024
-
-
-def _rectangle_and_square(band: Band) -> list[Band]:
-    # SDPA aligns is_causal to the top left, so the keys before the diagonal need a call apart.
-    if band.high is None or band.is_causal_square:
-        return [band]
-    corner = band.rows.start + band.high
-    return [
-        band.crop(band.rows, range(band.keys.start, corner)),
-        band.crop(band.rows, range(corner, band.keys.stop)),
-    ]
+def document_edges(cu_seqlens: Any) -> tuple[int, ...]:
+    edges = np.asarray(cu_seqlens)
+    if edges.ndim != 1 or (edges.size and edges.dtype.kind not in "iu"):
+        raise ValueError(f"cu_seqlens must be a sequence of integers, got {cu_seqlens!r}")
+    if not edges.size or edges[0] or (edges[1:] < edges[:-1]).any():
+        raise ValueError(f"cu_seqlens must start at 0 and never fall, got {edges.tolist()}")
+    return tuple(edges.tolist())
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Row i sees key j when low <= j - i <= high and both are in the same document."""
+    """Row i sees key j when low <= j - i <= high, both are in one document, and in some block.
+
+    The rows fall into stripes, in each of which they see a few bands. With no blocks, a stripe is
+    a document. Nothing here visits the documents one by one, since a batch may hold very many.
+    """
 
     rows: int
     keys: int
     low: int | None = None
     high: int | None = None
     documents: tuple[int, ...] | None = None  # boundaries, from 0 to `rows`
+    blocks: tuple[MaskBlock, ...] | None = None
+
+    @property
+    def stripe_count(self) -> int:
+        return len(self._edges) - 1
 
     @cached_property
-    def _bands(self) -> list[Band]:
-        if self.documents is None:
-            return [Band(range(self.rows), range(self.keys), self.low, self.high)]
-        spans = (range(a, b) for a, b in pairwise(self.documents) if a < b)
-        return [Band(span, span, self.low, self.high) for span in spans]
-
-    @cached_property
-    def _area_before(self) -> list[int]:
-        return list(accumulate((band.area for band in self._bands), initial=0))
-
-    def _band_index(self, row: int) -> int:
-        return max(0, bisect_right(self._bands, row, key=lambda band: band.rows.start) - 1)
+    def has_gaps(self) -> bool:
+        """Whether some row sees keys that do not lie side by side."""
+        return self.blocks is not None and any(len(bands) > 1 for _, bands in self._stripes)
 
     def bands(self, rows: range, keys: range) -> Iterator[Band]:
-        """The cropped bands, one a document, that cover what `rows` see of `keys`."""
-        for band in self._bands[self._band_index(rows.start) : self._band_index(rows.stop - 1) + 1]:
-            if (cropped := band.crop(rows, keys)).rows:
-                yield cropped
-
-    def whole_documents(self, within: range) -> tuple[int, ...]:
-        """The boundaries of the documents that lie wholly `within` some rows."""
-        edges = self.documents or ()
-        inside = edges[bisect_left(edges, within.start) : bisect_right(edges, within.stop)]
-        return tuple(dict.fromkeys(inside))
-
-    def seen_by(self, rows: range) -> range:
-        """The smallest range that holds every key that `rows` see."""
-        bands = list(self.bands(rows, range(self.keys)))
-        return range(bands[0].keys.start, bands[-1].keys.stop) if bands else NOTHING
-
-    def area(self, rows: int) -> int:
-        """The attending pairs of the first `rows` rows."""
+        """The cropped bands that cover what `rows` see of `keys`."""
+        if self.blocks is None and self.documents is not None:
+            rows = overlap(rows, self._documents_around(keys))
         if not rows:
-            return 0
-        index = self._band_index(rows)
-        band = self._bands[index]
-        return self._area_before[index] + band.crop(range(rows), band.keys).area
+            return
+        for index in range(self._stripe_of(rows.start), self._stripe_of(rows.stop - 1) + 1):
+            for band in self._bands(index):
+                if (cropped := band.crop(rows, keys)).rows:
+                    yield cropped
+
+    def whole_documents(self, within: range) -> Sequence[int]:
+        """The boundaries of the documents that lie wholly `within` some rows."""
+        if self.documents is None or self.blocks is not None:
+            return ()
+        edges = self._edges
+        return edges[bisect_left(edges, within.start) : bisect_right(edges, within.stop)]
+
+    def seen_by(self, rows: Rows) -> Rows:
+        """The keys that some of `rows` see."""
+        if rows not in self._seen:
+            self._seen[rows] = union(keys for run in rows for keys in self._keys_of(run))
+        return self._seen[rows]
+
+    def area_of(self, rows: Rows) -> int:
+        """The attending pairs in `rows`."""
+        return sum(self._area_up_to(run.stop) - self._area_up_to(run.start) for run in rows)
+
+    def area_between(self, rows: range, keys: range) -> int:
+        inner, ends = self._inner_and_ends(rows, keys)
+        bands = (band for run in ends for band in self.bands(run, keys))
+        return self.area_of((inner,)) + sum(band.area for band in bands)
+
+    @cached_property
+    def area(self) -> int:
+        return self._areas_before[-1]
+
+    def _keys_of(self, rows: range) -> list[range]:
+        # Every token of a whole document sees itself.
+        inner, ends = self._inner_and_ends(rows, range(self.keys))
+        return [inner, *(band.keys for run in ends for band in self.bands(run, range(self.keys)))]
+
+    def _inner_and_ends(self, rows: range, keys: range) -> tuple[range, list[range]]:
+        """The rows of the documents that lie wholly in both, and the other rows."""
+        common, edges = overlap(rows, keys), self._edges
+        if self.documents is None or self.blocks is not None or not common:
+            return NOTHING, [rows]
+        start = edges[bisect_left(edges, common.start)]
+        stop = edges[bisect_right(edges, common.stop) - 1]
+        if start >= stop:
+            return NOTHING, [rows]
+        return range(start, stop), [range(rows.start, start), range(stop, rows.stop)]
+
+    def _area_up_to(self, row: int) -> int:
+        if row not in self._areas_up_to:
+            index = self._stripe_of(row - 1)
+            crops = (band.crop(range(row), band.keys) for band in self._bands(index))
+            self._areas_up_to[row] = self._areas_before[index] + sum(band.area for band in crops)
+        return self._areas_up_to[row]
+
+    def _stripe_of(self, row: int) -> int:
+        return bisect_right(self._edges, row) - 1
+
+    def _documents_around(self, tokens: range) -> range:
+        if not tokens:
+            return NOTHING
+        edges = self.documents or ()
+        start = edges[bisect_right(edges, tokens.start) - 1]
+        return range(start, edges[bisect_left(edges, tokens.stop)])
+
+    def _bands(self, index: int) -> list[Band]:
+        if self.blocks is not None:
+            return self._stripes[index][1]
+        rows = range(self._edges[index], self._edges[index + 1])
+        return [Band(rows, rows if self.documents else range(self.keys), self.low, self.high)]
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        if self.blocks is not None:
+            return [0, *(rows.stop for rows, _ in self._stripes)]
+        return list(dict.fromkeys(self.documents or (0, self.rows)))
+
+    @cached_property
+    def _stripes(self) -> list[Stripe]:
+        def limited(band: Band) -> Band:
+            highs = [high for high in (band.high, self.high) if high is not None]
+            keys = self._documents_around(band.rows) if self.documents else band.keys
+            return Band(band.rows, band.keys, self.low, min(highs, default=None)).crop(
+                band.rows, keys
+            )
+
+        return [
+            (rows, [band for band in map(limited, bands) if band.rows])
+            for rows, bands in stripes(self.blocks or (), self.rows, self.documents or ())
+        ]
+
+    @cached_property
+    def _areas_before(self) -> list[int]:
+        """Of each stripe."""
+        if self.blocks is None and self.documents is not None:
+            lengths = [b - a for a, b in pairwise(self._edges)]
+            areas = {n: Band(range(n), range(n), self.low, self.high).area for n in set(lengths)}
+            return [0, *accumulate(map(areas.__getitem__, lengths))]
+        by_stripe = map(self._bands, range(self.stripe_count))
+        crops = ((band.crop(band.rows, band.keys) for band in bands) for bands in by_stripe)
+        return [0, *accumulate(sum(band.area for band in bands) for bands in crops)]
+
+    @cached_property
+    def _areas_up_to(self) -> dict[int, int]:
+        return {0: 0}
+
+    @cached_property
+    def _seen(self) -> dict[Rows, Rows]:
+        return {}

@@ -1,22 +1,23 @@
-"""The order of sends, waits and kernel calls.
+"""One rank's plan: the timeline, filled with its messages and tiles.
 
-    link     in 0 | in 1   | in 2, out 0 | in 3, out 1 | out 2  | out 3
-    compute   own | attn 0 | attn 1      | attn 2      | attn 3 | own
-
-Every rank starts and waits in the same order; only the tiles differ. Backward runs the same steps
-from last to first, with starts and waits changing places.
+Every rank starts and waits in the same order; only the tiles differ.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
-from seqweave.plan.messages import Message, inbound_messages, outbound_messages
-from seqweave.plan.pattern import Native
+from seqweave.plan.bands import Native
+from seqweave.plan.footprint import footprint
+from seqweave.plan.messages import Message, messages
+from seqweave.plan.problem import Pipeline, Problem
+from seqweave.plan.rows import count, intersect, overlap
 from seqweave.plan.tiles import Tile, tiles
-from seqweave.plan.work import Chunk, Pipeline, Problem, divide
+from seqweave.plan.timeline import Slot, Timeline, timeline
+from seqweave.plan.work import Chunk, divide
 
 
 class Start(NamedTuple):
@@ -31,7 +32,14 @@ class Attend(NamedTuple):
     tiles: tuple[Tile, ...]
 
 
-Step = Start | Wait | Attend
+class Refetch(NamedTuple):
+    """For backward, of keys that were not kept: wait for some, and start on the next."""
+
+    arriving: Message | None
+    leaving: Message | None
+
+
+Step = Start | Wait | Attend | Refetch
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +49,15 @@ class Plan:
     rank: int
     native: Native
     work: list[list[Chunk]]  # by rank
-    inbound: list[Message]
-    outbound: list[Message]
-    steps: list[Step]
+    inbound: list[Message]  # in the order of their waits
+    outbound: list[Message]  # and of their starts
+    steps: list[Step]  # Backward takes them from last to first.
     last_use: dict[Message, Tile]  # after which tile forward frees an inbound slab
     first_use: dict[Message, Tile]  # and backward an outbound one
     merged: frozenset[Message]  # outbound slabs that are built from partial tiles
-    kv_sharers: int  # the most ranks that read one key head
+    refetched: frozenset[Message]  # inbound slabs that forward does not keep
+    key_terms: int  # the most gradients that are summed for one of this rank's keys
+    has_unread_keys: bool
 
 
 # Bounded, so that lengths that change with every step hold no more than this.
@@ -58,19 +68,16 @@ def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native)
 
 def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
     work = divide(problem, pipeline)
-    inbound = inbound_messages(problem, pipeline, work)
-    outbound = outbound_messages(problem, pipeline, work)
-    calls = list(tiles(problem, inbound, outbound, rank, native))
-    steps = list(_with_transfers(list(_computation(inbound, outbound, calls)), pipeline.ahead))
+    line = timeline(pipeline, len(work[0]))
+    refetches = pipeline.row_groups > 1 and footprint(problem, pipeline.division).refetches
+    by_slot = messages(problem, work, line, keys_apart=refetches)
+    placed: dict[int, list[Tile]] = defaultdict(list)
+    for tile in tiles(problem, work[rank], line, by_slot, rank, native):
+        placed[line.place(*(x.message.slot for x in (tile.q, tile.kv, tile.out)))].append(tile)
+    refetching = _refetches(problem, work, line, by_slot) if refetches else {}
+    steps = list(_steps(line, by_slot, placed, refetching))
     calls = [tile for step in steps if isinstance(step, Attend) for tile in step.tiles]
-    last_use = {region.message: tile for tile in calls for region in (tile.q, tile.kv)}
-    first_use = {tile.out.message: tile for tile in reversed(calls)}
-    sharers = Counter(
-        head
-        for chunks in work
-        for head in {head for chunk in chunks for head in problem.kv_heads_of(chunk.heads)}
-    )
-    merged = frozenset(tile.out.message for tile in calls if tile.partial)
+    inbound = [s.message for s in steps if isinstance(s, Wait) and s.message.inbound]
     return Plan(
         problem,
         pipeline,
@@ -78,63 +85,74 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
         native,
         work,
         inbound,
-        outbound,
+        [s.message for s in steps if isinstance(s, Start) and not s.message.inbound],
         steps,
-        last_use,
-        first_use,
-        merged,
-        max(sharers.values()),
+        {region.message: tile for tile in calls for region in (tile.q, tile.kv)},
+        {tile.out.message: tile for tile in reversed(calls)},
+        frozenset(tile.out.message for tile in calls if tile.partial),
+        frozenset(message for message in inbound if refetches and message.has_keys),
+        *_key_readers(problem, work, rank),
     )
 
 
-def _computation(
-    inbound: list[Message], outbound: list[Message], calls: list[Tile]
+def _steps(
+    line: Timeline,
+    by_slot: dict[Slot, list[Message]],
+    placed: dict[int, list[Tile]],
+    refetching: dict[int, list[Refetch]],
 ) -> Iterator[Step]:
-    """Run each tile as soon as its inputs are in, except those kept to cover the last sends."""
-    arrival = {message: index for index, message in enumerate(inbound)}
-    # A chunk can leave once its own inputs and all earlier chunks' keys are in.
-    complete_at = {
-        out: max(index for message, index in arrival.items() if message.chunk <= out.chunk)
-        for out in outbound
-    }
-    early: dict[int, list[Tile]] = defaultdict(list)
-    closing: dict[Message, list[Tile]] = defaultdict(list)
-    for tile in calls:
-        ready = max(arrival[tile.q.message], arrival[tile.kv.message])
-        is_closing = ready == complete_at[tile.out.message]
-        (closing[tile.out.message] if is_closing else early[ready]).append(tile)
-
-    for index, message in enumerate(inbound):
-        yield Wait(message)
-        for out in outbound:
-            if complete_at[out] == index and out.part != 0:
-                yield from (Attend(tuple(closing[out])), Start(out))
-        yield Attend(tuple(early[index]))
-    for out in outbound:
-        if out.part == 0:
-            yield from (Attend(tuple(closing[out])), Start(out))
+    """A message that needs no link is made when it is needed, and delivered when it is ready."""
+    for index, (kind, slot) in enumerate(line.events):
+        if kind == "attend":
+            if index in placed:
+                yield Attend(tuple(placed[index]))
+            yield from refetching.get(index, ())
+            continue
+        for message in by_slot[slot]:
+            if message.remote:
+                yield Start(message) if kind == "start" else Wait(message)
+            elif (kind == "wait") == slot.inbound:
+                yield from (Start(message), Wait(message))
 
 
-def _with_transfers(computation: list[Step], ahead: int) -> Iterator[Step]:
-    """Start inbound messages `ahead` chunks early, and wait for outbound ones as many late."""
-    unsent = deque(s.message for s in computation if isinstance(s, Wait) and s.message.part != 0)
-    unfinished: deque[Message] = deque()
-    for step in computation:
-        if isinstance(step, Wait):
-            is_own = step.message.part == 0
-            reach = ahead + (0 if is_own else step.message.chunk)
-            while unsent and unsent[0].chunk <= reach:
-                yield Start(unsent.popleft())
-            if is_own:
-                yield Start(step.message)
-        if not isinstance(step, Attend) or step.tiles:
-            yield step
-        if isinstance(step, Start):
-            if step.message.part == 0:
-                yield Wait(step.message)
-                continue
-            unfinished.append(step.message)
-            # Once every input is on its way, waiting would free memory that nothing needs.
-            while unsent and unfinished[0].chunk <= step.message.chunk - ahead:
-                yield Wait(unfinished.popleft())
-    yield from map(Wait, unfinished)
+def _refetches(
+    problem: Problem, work: list[list[Chunk]], line: Timeline, by_slot: dict[Slot, list[Message]]
+) -> dict[int, list[Refetch]]:
+    """By event. Keys arrive before the last one in which any rank reads them."""
+
+    def last_use(keys: Message) -> int:
+        source = keys.slot.chunk
+        readers = {
+            index
+            for chunks, slab in zip(work, keys.slabs, strict=True)
+            for index in range(source, len(chunks))
+            if chunks[index].share == chunks[source].share
+            and overlap(problem.kv_heads_of(chunks[index].heads), slab.kv_heads)
+        }
+        return max(
+            line.place(q, keys.slot, out)
+            for index in readers
+            for q, out in product(line.inbound[index], line.outbound[index])
+            if any(not m.has_keys for m in by_slot[q]) and by_slot[out]
+        )
+
+    needed = {m: last_use(m) for of in by_slot.values() for m in of if m.has_keys}
+    order = sorted(needed, key=needed.__getitem__)
+    steps: dict[int, list[Refetch]] = defaultdict(list)
+    for message, following in zip(order, [None, *order], strict=False):
+        steps[needed[message]].append(Refetch(message, following))
+    if order:
+        steps[needed[order[-1]]].append(Refetch(None, order[-1]))
+    return steps
+
+
+def _key_readers(problem: Problem, work: list[list[Chunk]], rank: int) -> tuple[int, bool]:
+    shard, held = problem.keys.shards[rank], problem.keys.held[rank]
+    terms: Counter[int] = Counter()
+    read = 0
+    for worker, chunks in enumerate(work):
+        for chunk in chunks:
+            if chunk.keys and intersect(chunk.keys, held if worker == rank else shard):
+                terms.update(chunk.kv_heads)
+                read += len(chunk.kv_heads) * count(intersect(chunk.keys, shard))
+    return max(terms.values(), default=0), read < problem.kv_heads * count(shard)

@@ -1,124 +1,119 @@
-"""The attention to be done, and its division into each rank's chunks of heads and rows."""
+"""Each rank's shares, cut into chunks of heads and rows, in the order it computes them."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import chain
+from math import ceil, floor
 from typing import NamedTuple
 
 from seqweave.plan.pattern import Pattern
-from seqweave.plan.shards import NOTHING, Sharding, consecutive, shard_sizes
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Everything about one call that shapes the plan. Equal on all ranks."""
-
-    batch: int
-    heads: int
-    kv_heads: int
-    widths: tuple[int, int, int]  # of a q, k and v head
-    queries: Sharding
-    keys: Sharding
-    pattern: Pattern
-
-    @property
-    def ranks(self) -> int:
-        return len(self.queries.sizes)
-
-    def kv_heads_of(self, heads: range) -> range:
-        group = self.heads // self.kv_heads
-        return range(heads[0] // group, heads[-1] // group + 1) if heads else NOTHING
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """How the work is cut and how far the exchange runs ahead. The default is the serial exchange.
-
-    chunks: the most chunks that a rank's whole heads are cut into.
-    ahead: chunks that are sent ahead of the one being computed.
-    taper: make the first and the last chunk short.
-    share_heads: where heads do not divide, split some between ranks by query rows.
-    first, last: how many leading chunks arrive, and trailing chunks leave, in parts.
-    parts: how many. One part is this rank's own rows, which need no link.
-    """
-
-    chunks: int = 1
-    ahead: int = 1
-    taper: bool = False
-    share_heads: bool = False
-    first: int = 0
-    last: int = 0
-    parts: int = 2
-
-    def __post_init__(self) -> None:
-        least = {"chunks": 1, "ahead": 1, "first": 0, "last": 0, "parts": 2}
-        for name, bound in least.items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < bound:
-                raise ValueError(f"Pipeline's {name} must be an integer >= {bound}, got {value!r}")
-        if self.parts > MAX_PARTS:
-            raise ValueError(f"Pipeline's parts must be at most {MAX_PARTS}, got {self.parts}")
-
-    @property
-    def cuts_rows(self) -> bool:
-        return self.share_heads or self.first > 0 or self.last > 0
-
-
-# Kernel calls grow with the square of the parts, and the gain is gone long before this.
-MAX_PARTS = 8
+from seqweave.plan.problem import Pipeline, Problem
+from seqweave.plan.rows import NOTHING, Rows, consecutive, count, overlap, shard_sizes, take, union
+from seqweave.plan.shares import RowGroup, Share, row_groups, shares
 
 
 class Chunk(NamedTuple):
-    heads: range
-    rows: range
+    """Some rows of some heads, and the keys that it is the first of its share to read."""
+
+    heads: range = NOTHING
+    rows: Rows = ()
+    share: int = -1  # among its rank's
+    kv_heads: range = NOTHING
+    keys: Rows = ()
 
 
 def divide(problem: Problem, pipeline: Pipeline) -> list[list[Chunk]]:
-    """Each rank's chunks in the order it computes them, padded with empty ones to one length."""
-    every_row = range(problem.queries.total)
-    if pipeline.share_heads and problem.pattern.area(len(every_row)):
-        shares = _equal_costs(problem)
-    else:
-        shares = [(run, []) for run in consecutive(shard_sizes(problem.heads, problem.ranks))]
-    work = [
-        [Chunk(heads, every_row) for heads in _cut_heads(whole, pipeline)] + partial
-        for whole, partial in shares
-    ]
+    """By rank, padded with empty chunks to one length. Those of one index travel together."""
+    groups, by_rank = row_groups(problem, pipeline.row_groups), shares(problem, pipeline.division)
+    work = [_chunks(problem, pipeline, groups, mine) for mine in by_rank]
     depth = max(map(len, work))
-    return [chunks + [Chunk(NOTHING, NOTHING)] * (depth - len(chunks)) for chunks in work]
+    if any(len(mine) > 1 for mine in by_rank):
+        return [_spread(problem.pattern, chunks, depth) for chunks in work]
+    return [chunks + [Chunk()] * (depth - len(chunks)) for chunks in work]
 
 
-def _equal_costs(problem: Problem) -> list[tuple[range, list[Chunk]]]:
-    """Lay all (head, row) pairs in a line and cut it evenly: whole heads, and up to two ends."""
-    rows, pattern, ranks = problem.queries.total, problem.pattern, problem.ranks
-    head_cost = pattern.area(rows)
-
-    def position(rank: int) -> tuple[int, int]:
-        head, fraction = divmod(rank * problem.heads, ranks)
-        row = bisect_left(range(rows), head_cost * fraction // ranks, key=pattern.area)
-        return (head + 1, 0) if row == rows else (head, row)
-
-    shares = []
-    for (first, start), (last, stop) in pairwise(map(position, range(ranks + 1))):
-        if first == last:
-            ends = [(first, range(start, stop))]
-        else:
-            ends = [(first, range(start, rows) if start else NOTHING), (last, range(stop))]
-        partial = [Chunk(range(head, head + 1), run) for head, run in ends if run]
-        partial.sort(
-            key=lambda chunk: pattern.area(chunk.rows.start) - pattern.area(chunk.rows.stop)
-        )
-        shares.append((range(first + (start > 0), last), partial))
-    return shares
-
-
-def _cut_heads(heads: range, pipeline: Pipeline) -> list[range]:
-    chunks = min(pipeline.chunks, len(heads))
-    if not chunks:
+def cut_heads(heads: range, pieces: int, taper: bool, group_size: int) -> list[range]:
+    """Between key heads, where there are enough of them."""
+    pieces = min(pieces, len(heads))
+    if not pieces:
         return []
-    if pipeline.taper and chunks >= 3:
-        edge = max(1, len(heads) // (2 * chunks))
-        sizes = [edge, *shard_sizes(len(heads) - 2 * edge, chunks - 2), edge]
-    else:
-        sizes = shard_sizes(len(heads), chunks)[::-1]  # short first: its arrival is exposed
-    return consecutive(sizes, heads.start)
+    if taper and pieces >= 3:
+        edge = max(1, len(heads) // (2 * pieces))
+        sizes = [edge, *shard_sizes(len(heads) - 2 * edge, pieces - 2), edge]
+        return consecutive(sizes, heads.start)
+    first, last = heads[0] // group_size, heads[-1] // group_size
+    unit, start, units = group_size, first * group_size, last - first + 1
+    if units < pieces:
+        unit, start, units = 1, heads.start, len(heads)
+    sizes = [unit * n for n in shard_sizes(units, pieces)[::-1]]  # short first: its arrival shows
+    return [overlap(run, heads) for run in consecutive(sizes, start)]
+
+
+def _chunks(
+    problem: Problem, pipeline: Pipeline, groups: list[RowGroup], mine: list[Share]
+) -> list[Chunk]:
+    costs = [share.heads * groups[share.group].area for share in mine]
+    pieces = [pipeline.chunks]
+    if len(mine) > 1:
+        pieces = [max(1, round(pipeline.chunks * cost / sum(costs))) for cost in costs]
+        pieces[0] = max(pieces[0], min(pipeline.chunks, 2))
+    own, *borrowed = (
+        list(_with_keys(problem, index, _cut(problem, groups[share.group], share, n, pipeline)))
+        for index, (share, n) in enumerate(zip(mine, pieces, strict=True))
+    )
+    # Its own work covers the arrival of what a rank borrows, and the return.
+    half = (len(own) + 1) // 2
+    return [*own[:half], *chain(*borrowed), *own[half:]]
+
+
+def _cut(
+    problem: Problem, group: RowGroup, share: Share, pieces: int, pipeline: Pipeline
+) -> list[tuple[range, Rows]]:
+    """Whole heads, then up to two that it has only some rows of."""
+    pattern, rows = problem.pattern, group.rows
+    if not rows:
+        return []
+
+    def place(fraction: float) -> int:
+        if not 0 < fraction < 1:
+            return count(rows) * (fraction >= 1)
+        area = fraction * group.area
+        return bisect_left(
+            range(count(rows)), area, key=lambda n: pattern.area_of(take(rows, range(n)))
+        )
+
+    whole, touched = range(ceil(share.start), floor(share.stop)), share.touched_heads
+    ends = []
+    for head in sorted({*touched[:1], *touched[-1:]}):
+        if head not in whole:
+            places = range(place(share.start - head), place(share.stop - head))
+            ends.append((range(head, head + 1), take(rows, places)))
+    ends.sort(key=lambda end: -pattern.area_of(end[1]))
+    runs = cut_heads(whole, pieces, pipeline.taper, problem.group_size)
+    return [(heads, rows) for heads in runs] + [end for end in ends if end[1]]
+
+
+def _with_keys(problem: Problem, share: int, cuts: list[tuple[range, Rows]]) -> Iterator[Chunk]:
+    """A key head comes once, with just the keys that the share's rows of it read."""
+    fetched: set[int] = set()
+    for heads, rows in cuts:
+        needed = problem.kv_heads_of(heads)
+        new = [head for head in needed if head not in fetched]
+        fetched.update(new)
+        if not new:
+            yield Chunk(heads, rows, share)
+            continue
+        readers = {other for of, other in cuts if new[0] in problem.kv_heads_of(of)}
+        keys = problem.pattern.seen_by(rows if len(readers) == 1 else union(chain(*readers)))
+        yield Chunk(heads, rows, share, range(new[0], new[-1] + 1), keys)
+
+
+def _spread(pattern: Pattern, chunks: list[Chunk], depth: int) -> list[Chunk]:
+    """Put each chunk at the index that the other ranks reach at about the same time."""
+    costs = [len(chunk.heads) * pattern.area_of(chunk.rows) for chunk in chunks]
+    placed: list[Chunk] = []
+    for index, chunk in enumerate(chunks):
+        due = round(depth * sum(costs[:index]) / (sum(costs) or 1))
+        due = min(due, depth - len(chunks) + index)
+        placed += [Chunk()] * (due - len(placed)) + [chunk]
+    return placed + [Chunk()] * (depth - len(placed))

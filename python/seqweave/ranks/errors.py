@@ -16,6 +16,10 @@ class PeerOutOfMemoryError(PeerError, torch.OutOfMemoryError):
     """So that code which retries with a smaller batch does so on every rank."""
 
 
+class PeerValueError(PeerError, ValueError):
+    """So that a refusal is a ValueError on every rank, even one that had not yet got to it."""
+
+
 class GroupLostError(RuntimeError):
     """A failure left the group's ranks out of step for good."""
 
@@ -25,13 +29,14 @@ class Failure(NamedTuple):
 
     text: str
     out_of_memory: bool = False
+    refusal: bool = False
     fatal: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         text = type(error).__name__ + (f": {error}" if str(error) else "")
         is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        return cls(text, is_memory or _CPU_OUT_OF_MEMORY in text)
+        return cls(text, is_memory or _CPU_OUT_OF_MEMORY in text, isinstance(error, ValueError))
 
 
 def quoted(failures: Sequence[Failure | None]) -> str:
@@ -39,8 +44,10 @@ def quoted(failures: Sequence[Failure | None]) -> str:
 
 
 def peer_error(failures: Sequence[Failure | None]) -> PeerError:
-    only_memory = all(failure.out_of_memory for failure in failures if failure)
-    return (PeerOutOfMemoryError if only_memory else PeerError)(quoted(failures))
+    if all(failure.out_of_memory for failure in failures if failure):
+        return PeerOutOfMemoryError(quoted(failures))
+    only_refusals = all(failure.refusal for failure in failures if failure)
+    return (PeerValueError if only_refusals else PeerError)(quoted(failures))
 
 
 def group_lost(reason: str) -> GroupLostError:

@@ -11,13 +11,15 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import _StopRecomputationError
 
+from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
 from seqweave.ranks.agreement import confirm
 from seqweave.ranks.errors import Failure
-from seqweave.ranks.peers import KNOWN, peers_of
+from seqweave.ranks.peers import KNOWN, in_backward, peers_of
 
 WATCH_SECONDS = 0.5  # between looks at the store, while a stretch is open
 _UNGUARDED = nullcontext()
+_BACKWARD = "a backward pass"
 
 
 def fail_together(group: Group) -> AbstractContextManager[None]:
@@ -39,10 +41,16 @@ def guard(
     return _Guard(group, operation, spans_backward)
 
 
-def guard_this_backward(group: ProcessGroup, operation: str) -> None:
-    """From inside a backward pass, guard the rest of it."""
-    if group.size() > 1 and not peers_of(group).stretches:
-        torch.autograd.Variable._execution_engine.queue_callback(_BackwardGuard(group, operation))
+def is_guarded(group: ProcessGroup | None) -> bool:
+    peers = None if group is None else KNOWN.get(group)
+    return peers is not None and bool(peers.stretches)
+
+
+def guard_this_backward(group: ProcessGroup) -> None:
+    """Guard the rest of this backward pass, for an unchecked call whose forward was guarded."""
+    if in_backward() and not is_guarded(group):
+        torch.autograd.Variable._execution_engine.queue_callback(_BackwardGuard(group))
+        confirm(group, _BACKWARD)
 
 
 class _Guard:
@@ -51,10 +59,12 @@ class _Guard:
         self._operation = operation
         self._spans_backward = spans_backward
 
+    @between_graphs
     def __enter__(self) -> None:
         _start_watching()
         peers_of(self._group).enter(self._spans_backward)
 
+    @between_graphs
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
@@ -81,10 +91,10 @@ class _Guard:
 class _BackwardGuard:
     """Autograd calls this at the end of a backward pass, or drops it uncalled if the pass fails."""
 
-    def __init__(self, group: ProcessGroup, operation: str) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self._guard: _Guard | None = None
         self._failed_allocations = _failed_allocations()
-        opened = _Guard(group, operation, spans_backward=True)
+        opened = _Guard(group, _BACKWARD, spans_backward=True)
         opened.__enter__()
         self._guard = opened
 

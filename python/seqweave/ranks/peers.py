@@ -129,7 +129,7 @@ class Peers:
 
     def _check(self) -> None:
         for thread, is_span in self.stretches[-1:]:
-            if thread != threading.get_ident() and not (is_span and _in_backward()):
+            if thread != threading.get_ident() and not (is_span and in_backward()):
                 self._has_two_threads = True
         if self._has_two_threads:
             self.fail(Failure(_TWO_THREADS, fatal=True))
@@ -200,7 +200,7 @@ def are_unanimous(headers: list[Header]) -> bool:
     return all(h.digest == headers[0].digest and h.status == Status.FINE for h in headers)
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 

@@ -6,7 +6,7 @@ from seqweave.attention.kernels import libraries
 from seqweave.attention.kernels.base import ABILITIES, Kernel
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.options import Inputs, KernelChoice, Options
-from seqweave.plan.work import Pipeline
+from seqweave.plan.problem import Pipeline
 
 
 def named_kernel(choice: KernelChoice) -> Kernel | None:
@@ -37,12 +37,14 @@ def demands(
     chunks = options.chunks
     asked = [
         ("backward", "gradients", any(needs_grad)),
+        ("causal", "a causal block", any(block[4] for block in options.blocks or ())),
         ("causal", "is_causal", options.is_causal),
         ("scale", "scale", options.scale is not None),
         ("mask", "attn_mask", inputs.attn_mask is not None),
         ("mask_grad", "a gradient for attn_mask", needs_grad.attn_mask),
         ("window", "window", options.window is not None),
         ("documents", "cu_seqlens", options.cu_seqlens is not None),
+        ("row_ranges", "blocks", options.blocks is not None),
         ("dropout", "dropout_p", options.dropout_p > 0),
         ("value_width", "a value width of its own", inputs.v.shape[3] != inputs.q.shape[3]),
         ("row_ranges", "sinks", inputs.sinks is not None),

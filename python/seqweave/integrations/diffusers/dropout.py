@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqweave.agreement import share
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.patching import Patch
 from seqweave.integrations.fingerprint import leaves
 from seqweave.integrations.randomness import Rows, active_dropouts, dropout, is_dropout, number_of
 from seqweave.randomness import next_seed, seeded_stream
+from seqweave.ranks.agreement import share
 
 Shape = Sequence[int]
 

@@ -11,6 +11,7 @@ from seqweave.integrations.api import split_of
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.patching import Arguments
 from seqweave.ranks.agreement import share
+from seqweave.ranks.failures import guard
 
 
 def synchronize_calls(pipeline: Any, split: Split) -> None:
@@ -32,10 +33,11 @@ def _synchronized(stock: type) -> type:
         named = arguments.named(args, kwargs)
         # One rank may well be alone in showing progress.
         inputs = {name: x for name, x in named.items() if not name.startswith("callback")}
-        if split.check:
-            split.agree_on_inputs(stock.__name__, inputs)
-        with _first_ranks_noise(split, pipeline._execution_device):
-            return stock.__call__(pipeline, *args, **kwargs)
+        with guard(split.group, stock.__name__, split.check, spans_backward=True):
+            if split.check:
+                split.agree_on_inputs(stock.__name__, inputs)
+            with _first_ranks_noise(split, pipeline._execution_device):
+                return stock.__call__(pipeline, *args, **kwargs)
 
     return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})
 

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqweave.agreement import agree
 from seqweave.collectives import all_gather, halo_pad
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.dropout import WholeDropout, numbered_dropouts
@@ -19,7 +18,8 @@ from seqweave.integrations.diffusers.exchange import Exchange
 from seqweave.integrations.diffusers.patching import Arguments, Patch, Watch
 from seqweave.integrations.diffusers.plan import SelfAttention
 from seqweave.integrations.randomness import noted_stream
-from seqweave.plan.shards import shard_sizes
+from seqweave.plan.rows import shard_sizes
+from seqweave.ranks.agreement import agree
 
 _ROWS = -2
 _ENTRIES = "encode", "decode", "tiled_encode", "tiled_decode"

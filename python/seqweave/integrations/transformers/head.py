@@ -1,8 +1,8 @@
 """The language-model head: the whole batch's loss or logits, from each rank's own tokens."""
 
 import inspect
-from functools import partial
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch

@@ -1,0 +1,146 @@
+"""Chooses the division and the pipeline, from values that all ranks share."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from seqweave.plan.cost import Load, Machine, Setting, load_of, predict
+from seqweave.plan.footprint import MEMORY_LIMIT, footprint, kept_limit
+from seqweave.plan.problem import MAX_PARTS, Division, Pipeline, Problem
+from seqweave.plan.shares import SMALLEST_LOAN
+
+# Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
+MEMORY_PRICE = 1.05
+# Even a hidden transfer takes this share of its time from the kernels.
+WIRE_PRICE = 0.08
+# A link's rate is measured roughly and then varies, so a pipeline must suit a slower one.
+LINK_FACTOR = 0.9
+# A change must gain this much. Near-ties would be settled by the noise in the measured rates.
+LEAST_GAIN = 0.99
+BALANCES = 0.5, 0.75, 1.0
+MOST_RIVALS = 2  # divisions that are tuned beside the one by heads
+
+
+class Tuned(NamedTuple):
+    score: float
+    memory: float
+    pipeline: Pipeline
+
+
+@lru_cache(maxsize=16)
+def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
+    if problem.ranks == 1 or not problem.batch or not problem.pattern.area:
+        return Pipeline()
+    loads = [load_of(problem, d, machine, setting) for d in _divisions(problem, setting)]
+    by_heads = [load for load in loads if load.division.row_groups == 1]
+    best = min((_tune(load, machine, setting, None) for load in by_heads), key=lambda x: x.score)
+    result = problem.queries.total / problem.ranks * problem.batch * problem.heads
+    result *= problem.widths[2]
+    room = MEMORY_LIMIT * (best.memory + result) - result
+    rivals = sorted(loads[len(by_heads) :], key=lambda load: _bound(load, setting))
+    for load in rivals[:MOST_RIVALS]:
+        if _bound(load, setting) < best.score:
+            tuned = _tune(load, machine, setting, None if setting.training else _coarse(room))
+            best = tuned if tuned.score < LEAST_GAIN * best.score else best
+    return best.pipeline
+
+
+def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
+    """What an integer `chunks` means: that many chunks of heads, or of rows once heads run out."""
+    if chunks == 1 or not setting.may_cut_rows:
+        return Pipeline(chunks)
+    parts = -(-chunks // -(-problem.heads // problem.ranks))
+    edge = int(parts > 1)
+    return Pipeline(
+        chunks,
+        share_heads=problem.heads % problem.ranks != 0,
+        first=edge * setting.may_cut_keys,
+        last=edge,
+        parts=min(max(parts, 2), MAX_PARTS),
+    )
+
+
+def _coarse(value: float) -> float:
+    step = 1 << max(0, int(value).bit_length() - 5)
+    return value // step * step
+
+
+def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
+    """Those by heads first."""
+    yield Division()
+    if not setting.may_cut_rows:
+        return
+    ranks = problem.ranks
+    even_work = problem.heads * problem.pattern.area / ranks * (1 + SMALLEST_LOAN)
+    if problem.heads % ranks:
+        yield Division(share_heads=True)
+    for groups in (n for n in range(2, ranks + 1) if ranks % n == 0):
+        plain = Division(groups, share_heads=problem.heads % (ranks // groups) != 0)
+        options = [plain]
+        if footprint(problem, plain).work > even_work:
+            # With few heads a rank, whole ones are too coarse a loan.
+            is_coarse = plain.share_heads or problem.heads * groups < 12 * ranks
+            options += [Division(groups, is_coarse, balance) for balance in BALANCES]
+        distinct = {footprint(problem, division): division for division in reversed(options)}
+        for counted, division in reversed(distinct.items()):
+            if not setting.training or counted.kept <= kept_limit(problem):
+                yield division
+
+
+def _bound(load: Load, setting: Setting) -> float:
+    passes = (False, True)[: 1 + setting.training]
+    return sum(load.least_seconds(b) + WIRE_PRICE * load.wire_seconds(b) for b in passes)
+
+
+@lru_cache(maxsize=1024)
+def _tune(load: Load, machine: Machine, setting: Setting, room: float | None) -> Tuned:
+    """Walk downhill, one kind of change at a time. `room` limits the elements in flight."""
+    serial = Pipeline(**load.division._asdict())
+    serial_memory = predict(load, serial, machine, setting)[0].memory
+
+    @cache
+    def tuned(pipeline: Pipeline) -> Tuned:
+        passes = predict(load, pipeline, machine, setting, LINK_FACTOR)
+        seconds, memory = sum(p.seconds + WIRE_PRICE * p.wire for p in passes), passes[0].memory
+        if room is not None:
+            seconds *= 1 if memory <= room else 2 * memory / room
+        elif not setting.training and 2 * memory > serial_memory:
+            seconds *= MEMORY_PRICE
+        return Tuned(seconds, memory, pipeline)
+
+    # A gain of a few messages' overhead is within the model's error, and is seldom seen.
+    least_gain = 5 * machine.message_overhead * (1 + setting.training)
+    best, previous = tuned(serial), None
+    while best != previous and best.score > least_gain:
+        previous = best
+        for moves in _depths, _edges, _lookaheads:
+            options = [best, *map(tuned, moves(best.pipeline, load, setting))]
+            least = min(option.score for option in options)
+            best = next(option for option in options if LEAST_GAIN * option.score <= least)
+    return best if best.score < tuned(serial).score - least_gain else tuned(serial)
+
+
+def _depths(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
+    heads = max(1, int(load.heads))
+    for chunks in sorted({min(heads, depth) for depth in (1, 2, 3, 4, 6, 8, 12, 16)}):
+        for taper in (False, True)[: 1 + (3 <= chunks < heads and start.row_groups == 1)]:
+            yield replace(start, chunks=chunks, taper=taper)
+
+
+def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
+    if not setting.may_cut_rows:
+        return
+    depth, returns = start.chunks + start.share_heads, load.wire[2] > 0
+    for first in range(min(depth, 4) + 1 if setting.may_cut_keys else 1):
+        yield replace(start, first=first, parts=2)
+    for last in range(min(depth, 2) + 1 if returns else 0):
+        yield replace(start, last=last)
+    for parts in 2, 3, 4:
+        first = max(start.first, int(setting.may_cut_keys))
+        yield replace(start, parts=parts, first=first, last=int(returns))
+
+
+def _lookaheads(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
+    # Training keeps every slab anyway. Without it, the chunks in flight set the peak memory.
+    return (replace(start, ahead=ahead) for ahead in range(1, 5 if setting.training else 3))
