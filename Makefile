@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth lint bench gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in lint bench gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -29,13 +29,18 @@ test-install: $(READY)
 # diffsynth imports torchvision, which fixes the version of torch, so it has a venv of its own.
 $(DIFFSYNTH_VENV)/.installed: Makefile pyproject.toml setup.py
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install $(DIFFSYNTH) pytest -e .
+	$(@D)/bin/python -m pip install $(DIFFSYNTH) pytest -e ".[bench]"
 	touch $@
 
 # The import comes first because pytest would only skip.
 test-diffsynth: $(DIFFSYNTH_VENV)/.installed
 	$(<D)/bin/python -c "import diffsynth"
 	$(<D)/bin/python -m pytest tests/test_dropin_diffsynth.py tests/test_dropin_wan_model.py
+
+# That venv's torch is built for CUDA.
+test-stand-in: $(DIFFSYNTH_VENV)/.installed
+	$(<D)/bin/python -c "import diffusers, transformers"
+	$(<D)/bin/python tests/stand_in_gpu/run.py -m pytest -m "gpu or stand_in" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,12 +4,17 @@ import functools
 import pytest
 import torch
 
+import stand_in_gpu
 from pools import Pool
+
+stand_in_gpu.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("stand_in") and not stand_in_gpu.is_loaded():
+        pytest.skip("needs the stand-in driver: run `make test-stand-in`")
 
 
 @contextlib.contextmanager

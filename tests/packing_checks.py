@@ -6,6 +6,7 @@ import torch
 
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout
 from seqweave_ops.packing import pack, pack_torch, unpack, unpack_torch
+from values import expect
 
 FP8 = torch.float8_e4m3fn
 # Half a step of the wire's grid, relative to a vector's largest magnitude.
@@ -20,7 +21,7 @@ def assert_same_bits(actual, expected):
     integer = INTEGERS[actual.dtype.itemsize]
     both_nan = actual.float().isnan() & expected.float().isnan()
     wrong = (actual.view(integer) != expected.view(integer)) & ~both_nan
-    assert not wrong.any(), f"{actual[wrong][:5]} should be {expected[wrong][:5]}"
+    expect(not wrong.any(), f"{actual[wrong][:5]} should be {expected[wrong][:5]}")
 
 
 def assert_twin_format(layout, buffer, tensors):
@@ -158,7 +159,7 @@ def every_16_bit_pattern():
 def copies_keep_every_bit(device, dtype):
     tensor = every_16_bit_pattern().view(dtype)
     _, result = round_trip(device, tensor, dtype)
-    assert torch.equal(result.view(torch.int16), every_16_bit_pattern())
+    assert_same_bits(result.view(torch.int16), every_16_bit_pattern())
 
 
 def casts_round_as_torch_does(device, wire):
@@ -191,8 +192,8 @@ def scaling_keeps_each_vector_apart(device, wire):
     tensor[:, :, -3:, 7] = torch.tensor([torch.inf, -torch.inf, torch.nan])
     _, result = round_trip(device, tensor, wire, scaled=True)
     error = (result.double() - tensor.double()).abs().amax(-1)
-    assert (error <= 1.01 * WIRE_ERROR[wire] * torch.tensor(peaks).double())[:, :, :-3].all()
-    assert result[:, :, -3:].isnan().all()
+    expect((error <= 1.01 * WIRE_ERROR[wire] * torch.tensor(peaks).double())[:, :, :-3].all())
+    expect(result[:, :, -3:].isnan().all())
 
 
 def scaling_returns_the_largest_value(device, dtype):
@@ -231,7 +232,7 @@ def overlaps_add_in_block_order(device):
     buffer = torch.tensor([1, 2, 3, 4, 2.0**24, -(2.0**24), 5, 1], device=device)
     total = torch.zeros(1, 4, 1, 1, device=device)
     unpack(layout, buffer, (None, total, None), (False, True, False))
-    assert total.flatten().tolist() == [3, 7, 1, 5]
+    assert_same_bits(total.flatten(), torch.tensor([3.0, 7, 1, 5]))
 
 
 def a_buffer_may_be_a_slice(device, wire):
@@ -246,5 +247,5 @@ def a_buffer_may_be_a_slice(device, wire):
     unpack(last, buffer[both.sizes[0] :], part)
     for a, b in zip(whole, part, strict=True):
         assert torch.equal(a[:, :, 1], b[:, :, 1])
-        assert b[:, :, 1].any()
-        assert not b[:, :, 0].any()
+        expect(b[:, :, 1].any())
+        expect(not b[:, :, 0].any())

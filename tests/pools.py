@@ -3,6 +3,7 @@
 import multiprocessing
 
 import late_transport
+import stand_in_gpu
 from seqweave import launch
 from seqweave_ops import backend as backends
 from seqweave_ops import extension
@@ -46,6 +47,7 @@ class Pool:
 
 
 def _call(group, device, backend, function, args):
+    stand_in_gpu.install()
     setting = {
         "mixed": ("native", "python")[group.rank() % 2],
         "triton": "native",

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import seqweave as sw
+from values import expect
 from collective_cases import Spy
 from seqweave.collectives import broadcasting
 from seqweave_ops import backend
@@ -60,7 +61,8 @@ def nests(group, src, device="cpu"):
 
     own = torch.full((3, 2), float(is_source), device=device, requires_grad=True).T
     got = sw.broadcast(own, group, src=src, check=False)
-    assert got.tolist() == [[1] * 3] * 2 and not got.requires_grad and (own == is_source).all()
+    assert not got.requires_grad
+    expect(got.tolist() == [[1] * 3] * 2 and (own == is_source).all())
 
 
 @pytest.mark.parametrize("transport", ["mixed", "late"])

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from seqweave_ops import backend
+from values import expect
 
 TRANSPORTS = ["native", "python", "mixed", "late"]
 DTYPES = [torch.float64, torch.bfloat16, torch.int16, torch.float8_e4m3fn, torch.bool]
@@ -31,13 +32,13 @@ def _move(group, device):
         recv = torch.empty_like(expected, device=device)
         counts = [len(piece) for piece in incoming], [len(piece) for piece in outgoing]
         assert transport.all_to_all(group, recv, send, *counts).wait() is recv
-        assert _same_bits(recv, expected), dtype
+        expect(_same_bits(recv, expected), dtype)
 
         for width in (0, 1, 3):
             whole = torch.arange(group.size() * width).view(group.size(), width).to(dtype)
             recv = torch.empty_like(whole, device=device)
             transport.all_gather(group, recv, whole[rank].to(device)).wait()
-            assert _same_bits(recv, whole), (dtype, width)
+            expect(_same_bits(recv, whole), (dtype, width))
     return backend.transport_name()
 
 
@@ -50,17 +51,17 @@ def _reduce(group, device):
             for direct in (False, True):
                 recv = torch.empty(width, dtype=dtype, device=device)
                 transport.reduce_scatter(group, recv, inputs[rank].to(device), direct).wait()
-                assert _same_bits(recv, inputs.sum(0, dtype=dtype)[rank]), (dtype, width, direct)
+                expect(_same_bits(recv, inputs.sum(0, dtype=dtype)[rank]), (dtype, width, direct))
             ops = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
             for name, op in ops.items():
                 buffer = inputs[rank].to(device, copy=True)
                 assert transport.all_reduce(group, buffer, name).wait() is buffer
-                assert _same_bits(buffer, op(inputs, 0).to(dtype)), (dtype, width, name)
+                expect(_same_bits(buffer, op(inputs, 0).to(dtype)), (dtype, width, name))
     send = torch.full((size,), 1 + 2j, device=device)
     for direct in (False, True):
         handle = transport.reduce_scatter(group, send.new_empty(1), send, direct)
-        assert handle.wait().tolist() == [size * (1 + 2j)]
-    assert transport.all_reduce(group, send, "sum").wait().tolist() == [size * (1 + 2j)] * size
+        expect(handle.wait().tolist() == [size * (1 + 2j)])
+    expect(transport.all_reduce(group, send, "sum").wait().tolist() == [size * (1 + 2j)] * size)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -95,10 +96,11 @@ def _wait_twice(group, device):
     for start, expected in _starters(group, device, requires_grad=True):
         handle = start()
         result = handle.wait()
-        assert result.tolist() == expected and result.grad_fn is None
+        assert result.grad_fn is None
+        expect(result.tolist() == expected)
         result.detach().zero_()
         assert handle.wait() is result and handle.is_completed()
-        assert not result.any(), "a second wait wrote the result again"
+        expect(not result.any(), "a second wait wrote the result again")
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -112,7 +114,7 @@ def _drop_on_one_rank(group, device):
             start()
             torch.full((2,), -1.0, device=device)  # Would take the buffer, had it been freed.
         else:
-            assert start().wait().tolist() == expected
+            expect(start().wait().tolist() == expected)
     dist.barrier(group)
 
 
@@ -225,4 +227,4 @@ def _wait_on_other_streams(group):
 def test_handles_on_nccl(cuda_ranks, transport):
     for function in (_move, _reduce, _wait_twice, _drop_on_one_rank):
         cuda_ranks(2).run(function, "cuda", backend=transport)
-    assert cuda_ranks(2).run(_wait_on_other_streams, backend=transport) == [[3, 3]] * 2
+    expect(cuda_ranks(2).run(_wait_on_other_streams, backend=transport) == [[3, 3]] * 2)

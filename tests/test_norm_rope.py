@@ -26,6 +26,7 @@ from attention_cases import (
     unfused,
 )
 from seqweave_ops import backend
+from values import expect
 
 WAN = Case((5, 3), heads=4, kv_heads=2, form=Form(pairs=4), options={"chunks": 2})
 TRAINABLE = "q", "k", "v", "q_weight", "k_weight"
@@ -137,7 +138,8 @@ def test_narrow_wire(implementation, wire, bound):
     exact = one_process(case)
     ours = joined(case, pools(2).run(run_on_rank, case, backend=name), exact)
     for key in exact:
-        assert bound / 100 < (ours[key] - exact[key]).norm() / exact[key].norm() < bound, key
+        error = (ours[key] - exact[key]).norm() / exact[key].norm()
+        expect(bound / 100 < error < bound, f"{key} is off by {error}")
 
 
 def under_autocast(q, k, v, **options):
@@ -285,12 +287,19 @@ def test_one_forward_copies_nothing_but_its_packs_and_unpacks(ranks, norm, batch
 
 
 def kernels_on_the_gpu(group, case):
-    arguments = case.arguments(case.local_inputs(group.rank()))
-    sw.attention(group=group, **arguments)
-    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+    from triton import knobs
+
+    arguments, launches = case.arguments(case.local_inputs(group.rank())), Counter()
+
+    def count(launch):
+        launches[launch.get()["name"]] += 1
+
+    knobs.runtime.launch_enter_hook.add(count)
+    try:
         sw.attention(group=group, **arguments)
-        torch.cuda.synchronize()
-    return Counter(event.name for event in recorded.events())
+    finally:
+        knobs.runtime.launch_enter_hook.remove(count)
+    return launches
 
 
 @pytest.mark.gpu
