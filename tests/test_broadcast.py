@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import seqweave as sw
-from values import expect
 from collective_cases import Spy
 from seqweave.collectives import broadcasting
 from seqweave_ops import backend
+from values import expect
 
 Pair = namedtuple("Pair", "first second")
 

@@ -61,7 +61,9 @@ def cudnn_graphs(group, lengths, heads=32, kv_heads=8, **options):
 
         def attend(*qkv, sizes=sizes):
             if group is not None:
-                return sw.attention(*qkv, group, is_causal=True, check=False, sizes=sizes, **options)
+                return sw.attention(
+                    *qkv, group, is_causal=True, check=False, sizes=sizes, **options
+                )
             swapped = (x.transpose(1, 2) for x in qkv)
             return F.scaled_dot_product_attention(*swapped, is_causal=True, enable_gqa=True)
 

@@ -1,23 +1,28 @@
-"""What the stand-in changes in Python, once in each process."""
+"""What the stand-in changes in Python."""
 
+import contextlib
 import functools
+import os
+from unittest import mock
 
 import torch
 from torch.testing._comparison import TensorLikePair
 
 from seqweave.attention import probe
-from stand_in_gpu import cudnn, library
+from stand_in_gpu import cudnn, library, triton_front_end
 
 H100 = {"flops": 6e14, "link": 3e11}
 
 
 @functools.cache
 def install():
-    """Does nothing unless the stand-in is loaded."""
+    """Once in each process. Does nothing unless the stand-in is loaded."""
     if library.is_loaded():
         cudnn.replace_operators()
         _compare_no_values()
         _plan_for_fixed_rates()
+        if os.environ.get("STAND_IN_COMPILE") != "1":
+            triton_front_end.skip_code_generation()
 
 
 def _compare_no_values():
@@ -36,3 +41,25 @@ def _plan_for_fixed_rates():
         return timed._replace(latency=probe.TYPICAL_GPU.latency, **H100)
 
     probe._measure = fixed
+
+
+def trusting_rehearsals():
+    """A context in which a language model passes its rehearsal, which judges it by values.
+
+    It is not part of `install`, because it imports transformers.
+    """
+    if not library.is_loaded():
+        return contextlib.nullcontext()
+    from seqweave.integrations.transformers.rehearsal import Refusal, Rehearsal
+
+    run = Rehearsal._run
+
+    def trusting(*args):
+        try:
+            return run(*args)
+        except Refusal as refusal:
+            if refusal.__cause__ is not None:  # The model raised.
+                raise
+            return True
+
+    return mock.patch.object(Rehearsal, "_run", trusting)

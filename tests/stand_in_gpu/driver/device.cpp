@@ -125,3 +125,6 @@ EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** fun
   if (result) *result = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
+
+// NVRTC, which builds torch.prod's kernel, calls this unchecked in any driver that it finds.
+EXPORT CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }

@@ -74,7 +74,8 @@ EXPORT cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* s
 
 EXPORT cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3, void**, size_t,
                                     cudaStream_t stream) {
-  return launch(name_of(function), grid, stream) ? cudaSuccess : fail(cudaErrorInvalidConfiguration);
+  bool is_valid = launch(name_of(function), grid, stream);
+  return is_valid ? cudaSuccess : fail(cudaErrorInvalidConfiguration);
 }
 
 EXPORT cudaError_t __cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,

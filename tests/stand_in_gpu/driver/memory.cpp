@@ -83,7 +83,8 @@ EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cud
                                    cudaStream_t stream) {
   if (!bytes) return cudaSuccess;
   if (type_of(to) == cudaMemoryTypeDevice) {
-    enqueue("copy", stream, type_of(from) == cudaMemoryTypeDevice ? "on device" : "to device", bytes);
+    bool is_local = type_of(from) == cudaMemoryTypeDevice;
+    enqueue("copy", stream, is_local ? "on device" : "to device", bytes);
     return cudaSuccess;
   }
   enqueue("copy", stream, "to host", bytes);

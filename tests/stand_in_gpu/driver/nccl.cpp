@@ -1,4 +1,4 @@
-// NCCL with no peers. Nothing moves and nothing blocks; traces show whether the ranks' calls pair up.
+// NCCL with no peers. Nothing moves or blocks; traces show whether the ranks' calls pair up.
 
 // nccl.h does not use the narrow floats that it includes, and they need the toolkit's headers.
 #define __CUDA_FP16_H__

@@ -1,4 +1,4 @@
-// Functions that have only to succeed. CUDA's headers are left out, so that they need no parameters.
+// Functions that have only to succeed. CUDA's headers are left out, so they need no parameters.
 #define SUCCEEDS(name) \
   extern "C" __attribute__((visibility("default"))) int name() { return 0; }
 
@@ -47,3 +47,4 @@ SUCCEEDS(cublasCreate_v2)
 SUCCEEDS(cublasDestroy_v2)
 SUCCEEDS(cublasSetWorkspace_v2)
 SUCCEEDS(cublasSetMathMode)
+SUCCEEDS(cublasGetMathMode)

@@ -56,7 +56,9 @@ void enqueue(const char* kind, cudaStream_t stream, const std::string& subject, 
 }
 
 EXPORT cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return create(s); }
-EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return create(s); }
+EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) {
+  return create(s);
+}
 EXPORT cudaError_t cudaEventCreate(cudaEvent_t* event) { return create(event); }
 EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return create(event); }
 
