@@ -1,0 +1,72 @@
+"""Parallelized models on NCCL ranks, against one process on the same GPU."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import seqweave as sw
+from stand_in_gpu import trusting_rehearsals
+from values import expect
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+in_each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+def assert_same_step(group, model, reference, inputs, output):
+    """`output` and the averaged gradients of a weighted sum of it, each by its norm."""
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(model.device), inputs)
+    results = []
+    for module in model, reference:
+        module.zero_grad()
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            out = module(**inputs)[output].float()
+            weights = torch.linspace(-1, 2, out.numel(), device=out.device)
+            (out.flatten() * weights).sum().backward()
+        if module is model:
+            sw.average_grads(model, group)
+        results.append((out, torch.cat([p.grad.float().flatten() for p in module.parameters()])))
+    for name, ours, theirs in zip((output, "gradients"), *results, strict=True):
+        assert (ours.shape, ours.device) == (theirs.shape, theirs.device)
+        error = (ours - theirs).norm() / theirs.norm()
+        expect(error < TOLERANCES[model.dtype], f"{name}: off by {error:.3g}")
+
+
+def llama(group, dtype, device="cuda"):
+    from language_models import labelled, packed, padded, tiny, token_ids
+
+    with trusting_rehearsals():
+        model = sw.parallelize(tiny().to(device, dtype), group)
+    reference = tiny().to(device, dtype)
+    assert_same_step(group, model, reference, {"input_ids": token_ids(2, 9)}, "logits")
+    for inputs in labelled(2, 15), padded(), packed([3, 3, 2]):
+        assert_same_step(group, model, reference, inputs, "loss")
+    model.gradient_checkpointing_enable()
+    assert_same_step(group, model, reference, labelled(1, 15), "loss")
+
+
+@in_each_dtype
+def test_llama(cuda_ranks, dtype):
+    pytest.importorskip("transformers")
+    cuda_ranks(2).run(llama, dtype)
+
+
+def wan(group, dtype, device="cuda"):
+    import diffusers_models
+
+    reference, inputs = diffusers_models.build(diffusers_models.wan)
+    reference.to(device, dtype)
+    inputs |= {name: x.to(dtype) for name, x in inputs.items() if name != "timestep"}
+    model = sw.parallelize(copy.deepcopy(reference), group)
+    assert_same_step(group, model, reference, inputs, "sample")
+    model.enable_gradient_checkpointing()
+    assert_same_step(group, model, reference, inputs, "sample")
+
+
+@in_each_dtype
+def test_wan(cuda_ranks, dtype):
+    pytest.importorskip("diffusers")
+    cuda_ranks(2).run(wan, dtype)
