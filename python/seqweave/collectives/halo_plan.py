@@ -1,12 +1,14 @@
 """Which rows each rank's halo takes from which rank. Pure integers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from seqweave.plan.rows import consecutive, overlap
 
 MODES = ("constant", "reflect", "replicate", "circular")
+# Rows of the whole, the part of a window that they fill, and whether they do so backwards.
+Stretch = tuple[range, range, bool]
 
 
 class Run(NamedTuple):
@@ -38,43 +40,43 @@ def plan_halo(sizes: tuple[int, ...], rank: int, before: int, after: int, mode: 
     total, shards = sum(sizes), consecutive(sizes)
     _check_widths(total, max(before, after), mode)
     windows = [range(shard.start - before, shard.stop + after) for shard in shards]
-    plan = HaloPlan({}, [], [], [], [], [0] * len(sizes), [0] * len(sizes), False)
-    communicates = False
-    for taker, window in enumerate(windows):
-        for giver, run in _runs(window, shards, mode):
-            communicates |= giver != taker
-            if giver == taker == rank:
-                plan.own.append(run)
-            elif giver == rank:
-                plan.outgoing.append(run)
-                plan.rows_out[taker] += run.length
-            elif taker == rank:
-                plan.incoming.append(run)
-                plan.rows_in[giver] += run.length
+    stretches = [list(_stretches(window, total, mode)) for window in windows]
+    communicates = any(
+        overlap(source, shard) != source
+        for shard, theirs in zip(shards, stretches, strict=True)
+        for source, _, _ in theirs
+    )
+    plan = HaloPlan({}, [], [], [], [], [0] * len(sizes), [0] * len(sizes), communicates)
+    for peer, shard in enumerate(shards):
+        taken = list(_runs(windows[rank], stretches[rank], shard))
+        if peer == rank:
+            plan.own.extend(taken)
+            continue
+        given = list(_runs(windows[peer], stretches[peer], shards[rank]))
+        plan.incoming.extend(taken)
+        plan.outgoing.extend(given)
+        plan.rows_in[peer] = sum(run.length for run in taken)
+        plan.rows_out[peer] = sum(run.length for run in given)
     slots = {run.at: run.width for run in plan.own + plan.incoming}
     if mode == "constant":
         window = windows[rank]
         ends = range(-window.start), range(total - window.start, len(window))
         plan.blank.extend(rows.start for rows in ends if rows)
         slots |= {rows.start: len(rows) for rows in ends if rows}
-    return plan._replace(slots=dict(sorted(slots.items())), communicates=communicates)
+    return plan._replace(slots=dict(sorted(slots.items())))
 
 
-def _runs(window: range, shards: Sequence[range], mode: str) -> Iterator[tuple[int, Run]]:
-    """The runs that fill `window` of the padded whole, in the order of the ranks that give them."""
-    stretches = list(_stretches(window, shards[-1].stop, mode))
-    for giver, shard in enumerate(shards):
-        for source, target, flipped in stretches:
-            if rows := overlap(source, shard):
-                skipped = source.stop - rows.stop if flipped else rows.start - source.start
-                at = target.start + skipped - window.start
-                width = len(rows) if len(source) == len(target) else len(target)
-                start = rows.start - shard.start
-                yield giver, Run(start, len(rows), at, width, flipped and width > 1)
+def _runs(window: range, stretches: Iterable[Stretch], shard: range) -> Iterator[Run]:
+    """The runs that `shard` gives to `window` of the padded whole."""
+    for source, target, flipped in stretches:
+        if rows := overlap(source, shard):
+            skipped = source.stop - rows.stop if flipped else rows.start - source.start
+            at = target.start + skipped - window.start
+            width = len(rows) if len(source) == len(target) else len(target)
+            yield Run(rows.start - shard.start, len(rows), at, width, flipped and width > 1)
 
 
-def _stretches(window: range, total: int, mode: str) -> Iterator[tuple[range, range, bool]]:
-    """Rows of the whole, the part of `window` that they fill, and whether they do so backwards."""
+def _stretches(window: range, total: int, mode: str) -> Iterator[Stretch]:
     inside = overlap(window, range(total))
     yield inside, inside, False
     head, tail = range(window.start, 0), range(total, window.stop)
