@@ -27,5 +27,9 @@ def settle(request: Request, x: Tensor, group: Group) -> None:
     peers = resolve_parallel(group)
     if not torch.compiler.is_compiling():
         request.settle(x, eager.is_differentiated(x), peers)
-    elif (request.check and peers is not None) or request.scatter_sizes is not None:
+    elif (
+        (request.check and peers is not None)
+        or request.scatter_sizes is not None
+        or request.order is not None
+    ):
         ops.settle(request, x, peers)

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.collectives.buffers import Shape, Sizes, cut, dense, resized
 from seqweave.collectives.handle import Handle, Several
+from seqweave.plan.orders import OrderChoice
 from seqweave.ranks import transport
 from seqweave_ops import backend
 
@@ -73,10 +74,11 @@ class Gather(Move):
     dim: int
     sizes: Sizes
     rank: int
+    order: OrderChoice = None
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
         output = self.empty_output(x)
-        pieces = cut(output.shape, self.dim, self.sizes)
+        pieces = cut(output.shape, self.dim, self.sizes, self.order)
         recv, then = pieces.landing(output)
         ranks = len(self.sizes)
         transfer: backend.Handle | Several
@@ -93,7 +95,7 @@ class Gather(Move):
         return Handle(output, transfer, then)
 
     def adjoint(self) -> Move:
-        return ReduceScatter(self.dim, self.sizes, self.rank)
+        return ReduceScatter(self.dim, self.sizes, self.rank, self.order)
 
     def output_shape(self, shape: Shape) -> Shape:
         return resized(shape, self.dim, sum(self.sizes))
@@ -104,10 +106,11 @@ class ReduceScatter(Move):
     dim: int
     sizes: Sizes
     rank: int
+    order: OrderChoice = None
     adds = True
 
     def _start(self, x: Tensor, group: ProcessGroup) -> Handle:
-        output, pieces = self.empty_output(x), cut(x.shape, self.dim, self.sizes)
+        output, pieces = self.empty_output(x), cut(x.shape, self.dim, self.sizes, self.order)
         send = pieces.pack(x)
         if pieces.is_even:
             return Handle(output, transport.reduce_scatter(group, output, send))
@@ -118,7 +121,7 @@ class ReduceScatter(Move):
         return Handle(output, transfer, partial(torch.sum, terms, 0, out=output))
 
     def adjoint(self) -> Move:
-        return Gather(self.dim, self.sizes, self.rank)
+        return Gather(self.dim, self.sizes, self.rank, self.order)
 
     def output_shape(self, shape: Shape) -> Shape:
         return resized(shape, self.dim, self.sizes[self.rank])

@@ -17,13 +17,14 @@ from seqweave.collectives.buffers import Shape, resized
 from seqweave.collectives.eager import Call
 from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request, place_in
+from seqweave.plan.orders import Order
 from seqweave.ranks.failures import guard
 
-_FIELDS = tuple(field.name for field in fields(Request))
+_FIELDS = tuple(field.name for field in fields(Request) if field.name != "order")
 _REQUEST = (
     "str? group, str name, bool check, int? dim, SymInt[]? sizes, int? scatter_dim, "
     "SymInt[]? scatter_sizes, SymInt multiple_of, str op, SymInt[] padding, str mode, "
-    "Scalar value, int src"
+    "Scalar value, int src, str? order_name, SymInt[]? order_lengths, SymInt[]? order_owners"
 )
 
 
@@ -39,11 +40,25 @@ def settle(request: Request, x: Tensor, group: ProcessGroup | None) -> None:
 
 
 def _flat(request: Request, group: ProcessGroup | None) -> list[Any]:
-    return [compiling.group_name(group), *[getattr(request, name) for name in _FIELDS]]
+    values = [compiling.group_name(group), *[getattr(request, name) for name in _FIELDS]]
+    order = request.order
+    if isinstance(order, Order):
+        return [*values, None, order.lengths, order.owners]
+    # The op refuses a bad name, on all ranks.
+    name = order if order is None or isinstance(order, str) else "another type"
+    return [*values, name, None, None]
 
 
-def _unflat(group: str | None, *values: Any) -> tuple[Request, ProcessGroup | None]:
-    return Request(*values), compiling.named_group(group)
+def _unflat(group: str | None, *flat: Any) -> tuple[Request, ProcessGroup | None]:
+    *values, name, lengths, owners = flat
+    request = Request(*values)
+    request.order = name if lengths is None else Order(lengths, owners)
+    return request, compiling.named_group(group)
+
+
+def _unflat_traced(*flat: Any) -> tuple[Request, ProcessGroup | None, Sequence[int] | None]:
+    """With an Order's lengths apart: making the Order would tie the graph to their values."""
+    return *_unflat(*flat[:-2], None, None), flat[-2]
 
 
 def _op(name: str, arguments: str, results: str) -> Any:
@@ -81,11 +96,13 @@ def _forward(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
 @_forward.register_fake
 def _(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
     compiling.keep_order()
-    request, group = _unflat(*flat)
+    request, group, pieces = _unflat_traced(*flat)
     move = _traced_move(request, x.shape, group)
     lengths = request.assumed_lengths(x.shape, place_in(group)[1])
     ticket = x.new_empty(1 + len(lengths), dtype=torch.int64, device="cpu")
     joins = request.name in ("all_gather", "all_to_all") and group is not None
+    if joins and pieces is not None:
+        return x.new_empty(resized(x.shape, request.dim, sum(pieces))), ticket
     if joins and request.check and request.sizes is None:
         (total,) = compiling.run_time_sizes(x, 1)
         return x.new_empty(resized(move.output_shape(x.shape), request.dim, total)), ticket
@@ -105,7 +122,7 @@ def _backward(grad: Tensor, ticket: Tensor, shape: Shape, adjoint: bool, *flat: 
 
 @_backward.register_fake
 def _(grad: Tensor, ticket: Tensor, shape: Shape, adjoint: bool, *flat: Any) -> Tensor:
-    request, group = _unflat(*flat)
+    request, group, _ = _unflat_traced(*flat)
     return _derivative(_traced_move(request, shape, group), adjoint).empty_output(grad)
 
 

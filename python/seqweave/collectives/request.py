@@ -13,6 +13,7 @@ from seqweave.collectives import moves
 from seqweave.collectives.buffers import Shape, Sizes
 from seqweave.collectives.halo import Pad
 from seqweave.collectives.halo_plan import MODES
+from seqweave.plan.orders import Order, check_order, check_sizes, held_sizes
 from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree
 from seqweave.tensors import unless_dense
@@ -38,6 +39,7 @@ class Request:
     mode: Any = "constant"
     value: Any = 0
     src: Any = 0
+    order: Any = None
 
     def settle(self, x: Tensor, needs_grad: bool, group: ProcessGroup | None) -> Sizes:
         """Check the call, on all ranks together if asked. Give every rank's length along `dim`."""
@@ -49,8 +51,14 @@ class Request:
         if group is None or not self.check:
             return self.assumed_lengths(x.shape, ranks)
         own = [] if self.dim is None else [x.shape[self.dim]]
-        lengths = agree(group, self.name, self._fields(x, needs_grad), own)
-        return tuple(length for theirs in lengths for length in theirs)
+        agreed = agree(group, self.name, self._fields(x, needs_grad), own)
+        lengths = tuple(length for theirs in agreed for length in theirs)
+        if self.order is not None and own:
+            try:
+                check_sizes(self.order, lengths)
+            except ValueError as error:  # All ranks have these lengths, so all raise.
+                raise refusal(self.name, str(error), None) from None
+        return lengths
 
     def normalize(self, x: Tensor, rank: int, ranks: int) -> None:
         if kind := unless_dense(x):
@@ -73,6 +81,8 @@ class Request:
             _check_reduction(self.op, x.dtype)
         elif name == "broadcast":
             self.src = source_rank(self.src, ranks)
+        if self.order is not None:
+            self._normalize_order(x, rank, ranks)
 
     def assumed_lengths(self, shape: Shape, ranks: int) -> Sizes:
         if self.dim is None:
@@ -93,7 +103,7 @@ class Request:
         if group is None:
             return moves.Copy()
         if name == "all_gather":
-            return moves.Gather(self.dim, lengths, rank)
+            return moves.Gather(self.dim, lengths, rank, self.order)
         if name == "broadcast":
             return moves.Broadcast(self.src)
         if self.scatter_dim is None:
@@ -118,6 +128,25 @@ class Request:
                     f"{x.shape[self.scatter_dim]}, the length of dimension {self.scatter_dim}"
                 )
 
+    def _normalize_order(self, x: Tensor, rank: int, ranks: int) -> None:
+        order = self.order
+        check_order(order)
+        if self.multiple_of != 1:
+            raise ValueError("an order says where to cut, so it takes no multiple_of")
+        if ranks == 1:
+            return
+        if (given := self.sizes or self.scatter_sizes) is not None:
+            check_sizes(order, given)
+        elif self.name == "shard":
+            held_sizes(order, x.shape[self.scatter_dim], ranks)
+        elif isinstance(order, Order):
+            self.sizes = held_sizes(order, sum(order.lengths), ranks)
+            if self.sizes[rank] != x.shape[self.dim]:
+                raise ValueError(
+                    f"in this order rank {rank} holds {self.sizes[rank]} tokens, but it has "
+                    f"{x.shape[self.dim]}: cut the sequence with sw.shard and the same order"
+                )
+
     def _normalize_padding(self, x: Tensor) -> None:
         self.padding = _lengths("padding", self.padding, 2)
         if self.mode not in MODES:
@@ -131,7 +160,7 @@ class Request:
                 raise ValueError(f"value {self.value} does not fit in {x.dtype}") from None
 
     def _fields(self, x: Tensor, needs_grad: bool) -> dict[str, object]:
-        return {
+        fields: dict[str, object] = {
             "dtype": x.dtype,
             "device type": x.device.type,
             "shape": ["any" if dim == self.dim else n for dim, n in enumerate(x.shape)],
@@ -146,6 +175,9 @@ class Request:
             "mode": self.mode,
             "value": complex(self.value),
         }
+        if self.order is not None:
+            fields["order"] = self.order
+        return fields
 
 
 def place_in(group: ProcessGroup | None) -> tuple[int, int]:

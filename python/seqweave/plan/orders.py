@@ -1,13 +1,14 @@
 """Which rank holds which tokens, where they do not simply follow the ranks."""
 
 import heapq
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import index
 
 from seqweave.plan.pattern import Pattern, document_edges
-from seqweave.plan.rows import Rows, consecutive, shard_sizes, union
+from seqweave.plan.rows import Rows, consecutive, count, shard_sizes, union
 
 ZIGZAG = "zigzag"
 _TOLERATED_LOAD = 1.03  # over the mean. More pieces would move more keys than they save.
@@ -33,21 +34,35 @@ class Order:
 OrderChoice = Order | str | None
 
 
+def pieces_of(order: Order | str, total: int, ranks: int) -> tuple[Sequence[int], Sequence[int]]:
+    """Their lengths and owners. It checks nothing, so that a compiler can trace it."""
+    if isinstance(order, Order):
+        return order.lengths, order.owners
+    return shard_sizes(total, 2 * ranks), [*range(ranks), *range(ranks)[::-1]]
+
+
+def fits(order: Order | str, total: int, ranks: int) -> bool:
+    lengths, owners = pieces_of(order, total, ranks)
+    return sum(lengths) == total and all(owner < ranks for owner in owners)
+
+
 @lru_cache(maxsize=64)
 def held_rows(order: Order | str, total: int, ranks: int) -> tuple[Rows, ...]:
     """Each rank's tokens among `total`."""
-    if order == ZIGZAG:
-        order = Order(tuple(shard_sizes(total, 2 * ranks)), (*range(ranks), *range(ranks)[::-1]))
-    assert isinstance(order, Order)
-    if sum(order.lengths) != total or max(order.owners, default=0) >= ranks:
+    lengths, owners = pieces_of(order, total, ranks)
+    if not fits(order, total, ranks):
         raise ValueError(
-            f"the order is for {sum(order.lengths)} tokens on {max(order.owners, default=0) + 1} "
+            f"the order is for {sum(lengths)} tokens on {max(owners, default=0) + 1} "
             f"rank(s), but there are {total} on {ranks}"
         )
     pieces: list[list[range]] = [[] for _ in range(ranks)]
-    for piece, owner in zip(consecutive(order.lengths), order.owners, strict=True):
+    for piece, owner in zip(consecutive(lengths), owners, strict=True):
         pieces[owner].append(piece)
     return tuple(map(union, pieces))
+
+
+def held_sizes(order: Order | str, total: int, ranks: int) -> tuple[int, ...]:
+    return tuple(map(count, held_rows(order, total, ranks)))
 
 
 def check_order(order: object) -> None:
@@ -56,7 +71,7 @@ def check_order(order: object) -> None:
 
 
 def check_sizes(order: Order | str, sizes: Sequence[int]) -> None:
-    wanted = [sum(map(len, rows)) for rows in held_rows(order, sum(sizes), len(sizes))]
+    wanted = list(held_sizes(order, sum(sizes), len(sizes)))
     if wanted != list(sizes):
         raise ValueError(
             f"in this order the ranks hold {wanted} tokens, but they have {list(sizes)}: "
@@ -93,21 +108,29 @@ def balanced_order(
     return order_for([pattern], ranks, token_cost)
 
 
-def order_for(patterns: Sequence[Pattern], ranks: int, token_cost: float = 0) -> Order:
-    """Balanced for the sum of `patterns`, such as a batch's samples or a model's layers."""
-    total = patterns[0].rows
+def order_for(
+    patterns: Sequence[Pattern] | Mapping[Pattern, int], ranks: int, token_cost: float = 0
+) -> Order:
+    """Balanced for the sum of `patterns`, such as a batch's samples or a model's layers.
+
+    A mapping says how often each occurs. `token_cost` counts once for each occurrence.
+    """
+    repeats = Counter(patterns)
+    total = next(iter(repeats)).rows
     attempts = []
     for each in 1, 2, 4, 8, 16:
         lengths = shard_sizes(total, each * ranks)
         costs = [
-            sum(pattern.area_of((piece,)) + token_cost * len(piece) for pattern in patterns)
+            sum(n * (x.area_of((piece,)) + token_cost * len(piece)) for x, n in repeats.items())
             for piece in consecutive(lengths)
         ]
         owners, load = _deal(costs, ranks)
         order = Order(tuple(lengths), tuple(owners if each > 1 else range(ranks)))
-        if load * ranks <= _TOLERATED_LOAD * sum(costs) or total < 2 * each * ranks:
+        if load * ranks <= _TOLERATED_LOAD * sum(costs):
             return order
         attempts.append((load, order))
+        if total < 2 * each * ranks:  # More pieces would leave some empty.
+            break
     least = min(load for load, _ in attempts)
     return next(order for load, order in attempts if load <= _TOLERATED_LOAD * least)
 
