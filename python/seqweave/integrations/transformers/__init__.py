@@ -2,6 +2,7 @@
 
     Head      labels, loss and logits_to_keep of a model with a language-model head
     Decoder   whole inputs in, this rank's tokens through the embedding and the layers
+    Layout    which rank holds which tokens of one batch
     Tokens    what one forward's layers must know of the whole batch; it travels as their mask
 
 Whatever lies outside those two, such as a vision tower or a classifier, runs whole on every rank.

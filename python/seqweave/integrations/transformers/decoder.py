@@ -11,13 +11,13 @@ from transformers.utils import ModelOutput
 
 from seqweave.attention.api import attention
 from seqweave.attention.kernels.choice import named_kernel
-from seqweave.collectives import all_gather
 from seqweave.integrations.common import Split
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
 from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
 from seqweave.integrations.transformers.interfaces import ConfigView
+from seqweave.integrations.transformers.layout import Layout, choose_layout
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -26,7 +26,13 @@ from seqweave.integrations.transformers.patch import (
     refuse_cache,
     tokens_or_embeddings,
 )
-from seqweave.integrations.transformers.tokens import Attend, Tokens, splits_at_gaps
+from seqweave.integrations.transformers.tokens import (
+    Attend,
+    Boundaries,
+    Tokens,
+    read_batch,
+    splits_at_gaps,
+)
 from seqweave.randomness import rank_stream
 
 # The dimension along which an input has one entry a token.
@@ -47,7 +53,7 @@ _CHECKED_ELSEWHERE = {"attention_mask", *_PACKING, *_FOR_THE_HEAD}
 class Request(NamedTuple):
     """What a head, which has already compared the ranks' inputs, asks of the decoder."""
 
-    keep_split: int | None = None  # leave the last hidden state split, if this is the length
+    keep_split: Layout | None = None  # split like this, and leave the last hidden state so
     alone: bool = False  # run without the other ranks
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
     use_cache: bool | None = None  # as the head's caller gave it
@@ -78,11 +84,16 @@ class Decoder(Forward):
     def rehearse(self, batch: int = 1) -> None:
         self._rehearsal.update(batch)
 
-    def own(self, length: int) -> range:
-        """This rank's tokens."""
-        sizes = self.split.sizes(length)
-        start = sum(sizes[: self.split.rank])
-        return range(start, start + sizes[self.split.rank])
+    @torch._disable_dynamo
+    def layout(self, inputs: Inputs) -> Layout:
+        """For these inputs, which may be a head's."""
+        batch, length = tokens_or_embeddings(inputs).shape[:2]
+        if isinstance(inputs.get("position_ids"), Tensor):
+            _check_length("position_ids", inputs["position_ids"], length)
+        layers = self._rehearsal.finding(batch).layers
+        return choose_layout(
+            self.split, self.module.config, layers, length, lambda: self._read(inputs)[1]
+        )
 
     def run(self, inputs: Inputs) -> Any:
         if self.request is not None:
@@ -92,23 +103,23 @@ class Decoder(Forward):
 
     def _run(self, inputs: Inputs, request: Request) -> Any:
         batch, length = self._check(inputs, request)
-        if request.keep_split not in (None, length):
-            refuse(self.module, f"it was given {length} tokens for the {request.keep_split} passed")
+        layout = request.keep_split
+        if layout is not None and (passed := sum(layout.sizes)) != length:
+            refuse(self.module, f"it was given {length} tokens for the {passed} passed")
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
         if request.alone or length < self.split.size:
             output = self._run_with(inputs, partial(attention, group=None))
             return as_asked(output, inputs, self.module)
 
-        sizes = self.split.sizes(length)
+        layout = layout or self.layout(inputs)
+        attend = partial(self.split.attention, sizes=layout.sizes, order=layout.order)
         with ExitStack() as scope:
             if request.scope is not None or drawing(self.module)[0]:
                 (request.scope or scope).enter_context(rank_stream(self.split.rank))
-            output = self._run_with(
-                inputs, partial(self.split.attention, sizes=sizes), self.own(length)
-            )
+            output = self._run_with(inputs, attend, layout)
         for name, value in list(output.items()):
             if name != "last_hidden_state" or request.keep_split is None:
-                output[name] = self._gathered(name, value, batch, sizes)
+                output[name] = self._gathered(name, value, batch, layout)
         return as_asked(output, inputs, self.module)
 
     @torch._disable_dynamo
@@ -117,7 +128,7 @@ class Decoder(Forward):
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
-        counts_from_zero = self._rehearsal.finding(batch)
+        counts_from_zero = self._rehearsal.finding(batch).counts_from_zero
         if inputs.get("output_attentions") or self.module.config.output_attentions:
             raise ValueError("output_attentions: a parallelized model never forms those weights")
         for name, value in inputs.items():
@@ -125,8 +136,7 @@ class Decoder(Forward):
                 continue
             if name not in _TOKEN_DIMS:
                 refuse(self.module, f"it is not known how its input {name} divides among tokens")
-            if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
-                raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
+            _check_length(name, value, length)
         if inputs.get("position_ids") is None and not counts_from_zero:
             raise ValueError(
                 f"{type(self.module).__name__} works out positions in a way of its own, "
@@ -138,22 +148,28 @@ class Decoder(Forward):
             check_bounds([*embedding_bounds(self.module, inputs, length), *request.bounds])
         return batch, length
 
-    def _run_with(self, inputs: Inputs, attend: Attend, own: range | None = None) -> ModelOutput:
-        """Run the module on the tokens `own`, or on all of them."""
-        given = tokens_or_embeddings(inputs)
-        batch, length = given.shape[:2]
+    @torch._disable_dynamo  # It branches on the batch's values.
+    def _read(self, inputs: Inputs) -> tuple[Tensor | None, Boundaries | None]:
         use_cache = self.request.use_cache if self.request else inputs.get("use_cache")
         at_gaps = self.masks_read_positions and splits_at_gaps(self.module, use_cache)
-        tokens = Tokens(inputs, batch, length, attend, self._takes_masks, at_gaps)
+        return read_batch(inputs, self._takes_masks, at_gaps)
+
+    def _run_with(
+        self, inputs: Inputs, attend: Attend, layout: Layout | None = None
+    ) -> ModelOutput:
+        """Run the module on this rank's tokens in `layout`, or on all of them."""
+        given = tokens_or_embeddings(inputs)
+        length = given.shape[1]
+        tokens = Tokens(*self._read(inputs), attend)
         local = {name: x for name, x in inputs.items() if name not in _PACKING}
         positions = None
-        if own is not None:
+        if layout is not None:
             if local.get("position_ids") is None:
                 local["position_ids"] = torch.arange(length, device=given.device)[None]
             positions = local["position_ids"]
             for name, dim in _TOKEN_DIMS.items():
                 if local.get(name) is not None:
-                    local[name] = local[name].narrow(dim, own.start, len(own)).contiguous()
+                    local[name] = layout.own(local[name], dim)
         with (
             holding(self, "tokens", tokens),
             holding(self, "positions", positions),
@@ -162,21 +178,25 @@ class Decoder(Forward):
             for part in self._models:
                 stack.enter_context(holding(part, "config", ConfigView(part.config, self)))
             embedding = self.module.get_input_embeddings()
-            if own is not None and (alpha := getattr(embedding, "neftune_noise_alpha", None)):
+            if layout is not None and (alpha := getattr(embedding, "neftune_noise_alpha", None)):
                 # NEFTune divides its noise by the root of the length that it sees.
-                alpha = alpha * (len(own) / length) ** 0.5
+                alpha = alpha * (layout.sizes[self.split.rank] / length) ** 0.5
                 stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
             return self.__wrapped__(**local | {"use_cache": False, "return_dict": True})
 
-    def _gathered(self, name: str, value: Any, batch: int, sizes: list[int]) -> Any:
+    def _gathered(self, name: str, value: Any, batch: int, layout: Layout) -> Any:
         if isinstance(value, tuple | list):
-            return tuple(x if x is None else self._gathered(name, x, batch, sizes) for x in value)
-        gather = partial(all_gather, dim=1, group=self.split.group, sizes=sizes, check=False)
+            return tuple(x if x is None else self._gathered(name, x, batch, layout) for x in value)
         if name == "router_logits" and value.dim() == 2:  # whole, they give the auxiliary loss
-            return gather(value.unflatten(0, (batch, sizes[self.split.rank]))).flatten(0, 1)
+            return layout.whole(value.unflatten(0, (batch, -1)), 1).flatten(0, 1)
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
             refuse(self.module, f"it is not known how its output {name} divides among tokens")
-        return gather(value, dim=value.dim() - 2 if name == "hidden_states" else 1)
+        return layout.whole(value, value.dim() - 2 if name == "hidden_states" else 1)
+
+
+def _check_length(name: str, value: Tensor, length: int) -> None:
+    if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
+        raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
 
 
 class _Rope(Forward):

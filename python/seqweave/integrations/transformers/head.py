@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from seqweave.collectives import all_gather, all_reduce
+from seqweave.collectives import all_reduce
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import refuse
@@ -67,7 +67,7 @@ class Head(Forward):
         if length < self.split.size or self.whole_logits:
             output = self._run(inputs, Request())
         elif has_labels and keeps_all:
-            output = self._with_loss(inputs, length)
+            output = self._with_loss(inputs)
         elif not has_labels and (keeps_all or self._is_shared_by_samples(keep)):
             output = self._with_logits(inputs, length, None if keeps_all else keep)
         else:  # Every rank runs the head on the few tokens that are kept.
@@ -93,7 +93,7 @@ class Head(Forward):
     def _run_alone(self, inputs: Inputs) -> ModelOutput:
         return self._run(inputs, Request(alone=True))
 
-    def _with_loss(self, inputs: Inputs, length: int) -> ModelOutput:
+    def _with_loss(self, inputs: Inputs) -> ModelOutput:
         if not self._loss_adds_up:
             refuse(
                 self.module,
@@ -113,8 +113,8 @@ class Head(Forward):
             count = (targets != ignored).sum()
         classes = range(self.module.config.get_text_config().vocab_size)
         bound = Bound("labels", targets.masked_fill(targets == ignored, 0), classes)
-        own = self._decoder.own(length)
-        targets = targets[:, own.start : own.stop].contiguous()
+        layout = self._decoder.layout(inputs)
+        targets = layout.own(targets, 1)
         # A mean over ranks, not a sum, so that a term that all hold whole, such as the experts'
         # auxiliary loss, counts once.
         part = {
@@ -122,20 +122,21 @@ class Head(Forward):
             "shift_labels": targets,
             "num_items_in_batch": count / self.split.size,
         }
-        output = self._run(inputs | part, Request(keep_split=length, bounds=(bound,)))
+        output = self._run(inputs | part, Request(keep_split=layout, bounds=(bound,)))
         loss = all_reduce(output["loss"], self.split.group, op="mean", check=False)
         return type(output)(**{**output, "loss": loss, "logits": None})
 
     def _with_logits(self, inputs: Inputs, length: int, keep: int | Tensor | None) -> ModelOutput:
-        sizes, order = self.split.sizes(length), None
+        layout = of_logits = self._decoder.layout(inputs)
+        places = None
         if keep is not None:
             every = torch.arange(length, device="cpu")
             kept, places = (every[-keep:] if isinstance(keep, int) else every[keep.cpu()]).sort()
-            edges = torch.tensor([0, *sizes], device="cpu").cumsum(0)
-            sizes, order = torch.searchsorted(kept, edges).diff().tolist(), places.argsort()
-            own = kept.split(sizes)[self.split.rank] - edges[self.split.rank]
+            own, of_logits = layout.select(kept)
             inputs = inputs | {"logits_to_keep": own}
-        output = self._run(inputs, Request(keep_split=length))
-        logits = all_gather(output["logits"], 1, self.split.group, sizes=sizes, check=False)
-        output["logits"] = logits if order is None or isinstance(keep, int) else logits[:, order]
+        output = self._run(inputs, Request(keep_split=layout))
+        logits = of_logits.whole(output["logits"], 1)
+        if places is not None and not isinstance(keep, int):
+            logits = logits[:, places.argsort()]
+        output["logits"] = logits
         return output

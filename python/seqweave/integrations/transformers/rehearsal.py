@@ -8,7 +8,7 @@ tokens given in reverse, with their position ids, must come out the same in reve
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from seqweave.integrations.transformers.architecture import Refusal, refuse
+from seqweave.integrations.transformers.layout import Layer
 from seqweave.integrations.transformers.patch import Inputs
 from seqweave.integrations.transformers.stage import staged, undone
 from seqweave.integrations.transformers.tokens import Attend
@@ -24,14 +25,23 @@ _LENGTH = 8
 _POISONED = 3
 _MIXES = "it mixes tokens outside attention, as recurrent and convolution layers do"
 
+Finding = TypeVar("Finding")
 
-class Rehearsal:
+
+class Traits(NamedTuple):
+    """What a decoder's rehearsal shows."""
+
+    counts_from_zero: bool  # whether its default positions are 0, 1, 2...
+    layers: tuple[Layer, ...]
+
+
+class Rehearsal(Generic[Finding]):
     """What `script(batch)` finds out about a model, in evaluation and in training."""
 
-    def __init__(self, model: nn.Module, script: Callable[[int], bool]) -> None:
+    def __init__(self, model: nn.Module, script: Callable[[int], Finding]) -> None:
         self._model, self._script = model, script
         self._parts: list[object] = []
-        self._findings: dict[bool | tuple[bool, ...], bool] = {}
+        self._findings: dict[bool | tuple[bool, ...], Finding] = {}
 
     def update(self, batch: int, *others: object) -> None:
         """Rehearse, unless the model's modules and `others` are the ones already rehearsed.
@@ -47,7 +57,7 @@ class Rehearsal:
         self._parts = [*modules, *others]
 
     @torch._disable_dynamo
-    def finding(self, batch: int) -> bool:
+    def finding(self, batch: int) -> Finding:
         """The script's answer for the mode that the model is in, or its refusal."""
         modes = tuple(module.training for module in self._model.modules())
         if any(modes) in self._findings:
@@ -56,7 +66,7 @@ class Rehearsal:
             self._findings[modes] = self._run(modes, batch)
         return self._findings[modes]
 
-    def _run(self, modes: tuple[bool, ...], batch: int) -> bool:
+    def _run(self, modes: tuple[bool, ...], batch: int) -> Finding:
         try:
             with staged(self._model, modes):
                 return self._script(batch)
@@ -71,17 +81,21 @@ class Rehearsal:
 
 def rehearse_decoder(
     decoder: Any, run: Callable[[Inputs, Attend], ModelOutput], batch: int
-) -> bool:
-    """Refuse a decoder that cannot be split. Tell whether its default positions are 0, 1, 2..."""
+) -> Traits:
+    """Refuse a decoder that cannot be split."""
+    layers: list[Layer] = []
     training = any(module.training for module in decoder.modules())
     when = "in training mode, " * training
 
     def trace(**inputs: Tensor | None) -> list[Tensor]:
         """Every layer's queries, keys and values, then the output, each as [B, S, width]."""
         seen: list[Tensor] = []
+        layers.clear()
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, window: Any, **_: object) -> Tensor:
             seen.extend((q, k, v))
+            low = None if window is None else -window[0]
+            layers.append(Layer(q.shape[2], k.shape[2], q.shape[3] + v.shape[3], low))
             return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
 
         with undone(decoder):
@@ -114,7 +128,8 @@ def rehearse_decoder(
         refuse(
             decoder, f"{when}a token's output depends on its neighbours or index, not position_ids"
         )
-    return _are_close(forwards, trace(**given | {"position_ids": None}))
+    counts_from_zero = _are_close(forwards, trace(**given | {"position_ids": None}))
+    return Traits(counts_from_zero, tuple(layers))
 
 
 def rehearse_head(

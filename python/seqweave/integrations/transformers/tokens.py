@@ -8,37 +8,19 @@ import torch
 from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
-from seqweave.integrations.transformers.patch import Inputs
+from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
 
-Attend = Callable[..., Tensor]  # as sw.attention, with the group and the ranks' sizes bound
+Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
+Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
 
 
 class Tokens:
     """What the attention layers of one forward must know of the whole batch. Never changed."""
 
-    @torch._disable_dynamo  # It branches on the batch's values.
-    def __init__(
-        self,
-        inputs: Inputs,
-        batch: int,
-        length: int,
-        attend: Attend,
-        takes_masks: bool,
-        at_gaps: bool,
-    ) -> None:
-        real = _real_tokens(inputs.get("attention_mask"), batch, length)
-        starts = _document_starts(inputs, real, batch, length, at_gaps)
-        if real is not None and real.all():
-            real = None
-        if real is not None and not takes_masks:
-            starts, real = _padding_as_documents(real, starts), None
+    def __init__(self, real: Tensor | None, boundaries: Boundaries | None, attend: Attend) -> None:
         self._attend = attend
         self._key_mask = None if real is None else real[:, None, None, :]
-        self._boundaries = None
-        if starts is not None and starts.any():
-            self._boundaries = [
-                (0, *(row.nonzero().flatten() + 1).tolist(), length) for row in starts.cpu()
-            ]
+        self._boundaries = boundaries
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
         """Causal attention of this rank's [B, s, H, D] to what its tokens may see."""
@@ -53,6 +35,22 @@ class Tokens:
             for *qkv, keys, boundaries in samples
         ]
         return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+def read_batch(
+    inputs: Inputs, takes_masks: bool, at_gaps: bool
+) -> tuple[Tensor | None, Boundaries | None]:
+    """Which tokens are real if some must be masked, and the documents if a sample has several."""
+    batch, length = tokens_or_embeddings(inputs).shape[:2]
+    real = _real_tokens(inputs.get("attention_mask"), batch, length)
+    starts = _document_starts(inputs, real, batch, length, at_gaps)
+    if real is not None and real.all():
+        real = None
+    if real is not None and not takes_masks:
+        starts, real = _padding_as_documents(real, starts), None
+    if starts is None or not starts.any():
+        return real, None
+    return real, tuple((0, *(row.nonzero().flatten() + 1).tolist(), length) for row in starts.cpu())
 
 
 def splits_at_gaps(decoder: Any, use_cache: bool | None) -> bool:

@@ -1,0 +1,131 @@
+"""Which rank holds which tokens of one batch. All layers keep that one order."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.attention.kernels.choice import named_kernel
+from seqweave.collectives import all_gather, shard
+from seqweave.integrations.common import Split
+from seqweave.integrations.transformers.tokens import Boundaries
+from seqweave.plan.orders import Order, held_sizes, order_for
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.problem import Pipeline
+
+_SHORTEST_SHARD = 64  # Below a kernel's tile, more pieces cost more than balance saves.
+
+
+class Layer(NamedTuple):
+    """One layer's attention."""
+
+    heads: int
+    kv_heads: int
+    width: int  # of a key head and a value head together
+    low: int | None  # as Pattern's
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Its methods stay out of compiled graphs, which would be compiled again for each order."""
+
+    group: ProcessGroup
+    sizes: tuple[int, ...]
+    order: Order | None = None
+
+    @staticmethod
+    def of(order: Order, group: ProcessGroup) -> "Layout":
+        sizes = held_sizes(order, sum(order.lengths), group.size())
+        return Layout(group, sizes, None if list(order.owners) == sorted(order.owners) else order)
+
+    @torch._disable_dynamo
+    def own(self, x: Tensor, dim: int) -> Tensor:
+        own = shard(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
+        return own.contiguous()
+
+    @torch._disable_dynamo
+    def whole(self, x: Tensor, dim: int) -> Tensor:
+        return all_gather(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
+
+    @torch._disable_dynamo
+    def select(self, tokens: Tensor) -> tuple[Tensor, "Layout"]:
+        """Where this rank holds its part of the sorted `tokens`, and the layout of just those."""
+        order = self.order or Order(self.sizes, tuple(range(len(self.sizes))))
+        owners, lengths = torch.tensor([order.owners, order.lengths], device="cpu")
+        owners, rank = owners.repeat_interleave(lengths), self.group.rank()
+        places, holders = (owners == rank).cumsum(0) - 1, owners[tokens]
+        runs, counts = holders.unique_consecutive(return_counts=True)
+        selected = Layout.of(Order(counts.tolist(), runs.tolist()), self.group)
+        return places[tokens[holders == rank]], selected
+
+
+def choose_layout(
+    split: Split,
+    config: Any,
+    layers: tuple[Layer, ...],
+    length: int,
+    documents: Callable[[], Boundaries | None],
+) -> Layout:
+    """From values that all ranks share. Reading `documents` waits for the device."""
+    plain = Layout(split.group, tuple(split.sizes(length)))
+    if not layers or length < _SHORTEST_SHARD * split.size or not _may_divide_rows(split):
+        return plain
+    boundaries = documents()
+    suits_heads = boundaries is None and all(_suits_heads(x, length, split.size) for x in layers)
+    if suits_heads and split.options["chunks"] == "auto":
+        return plain
+    order = _balanced(layers, length, boundaries, split.size, _token_cost(config, layers))
+    return Layout.of(order, split.group)
+
+
+def _may_divide_rows(split: Split) -> bool:
+    """Attention that is divided by heads is balanced in any order."""
+    kernel, chunks = named_kernel(split.options["kernel"]), split.options["chunks"]
+    if kernel is not None and "row_ranges" not in kernel.abilities:
+        return False
+    return chunks.row_groups > 1 if isinstance(chunks, Pipeline) else chunks == "auto"
+
+
+def _suits_heads(layer: Layer, length: int, ranks: int) -> bool:
+    """Whether, on one document, no division by rows would move fewer bytes."""
+    sees_all = layer.low is None or length - 1 <= -layer.low
+    return sees_all and layer.heads == layer.kv_heads and layer.heads % ranks == 0
+
+
+@lru_cache(maxsize=16)
+def _balanced(
+    layers: tuple[Layer, ...],
+    length: int,
+    boundaries: Boundaries | None,
+    ranks: int,
+    token_cost: float,
+) -> Order:
+    patterns = {
+        Pattern(length, length, low, 0, documents): in_layers * in_samples
+        for low, in_layers in Counter(layer.low for layer in layers).items()
+        for documents, in_samples in Counter(boundaries or [None]).items()
+    }
+    return order_for(patterns, ranks, token_cost)
+
+
+def _token_cost(config: Any, layers: tuple[Layer, ...]) -> float:
+    """A token's products with weights, over a (query, key) pair's, in an average layer.
+
+    It goes by the config, since sharded weights have sizes that differ between ranks.
+    """
+
+    def setting(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        return next((x for x in values if isinstance(x, int) and x > 0), default)
+
+    hidden = setting("hidden_size", default=layers[0].heads * layers[0].width // 2)
+    inner = setting("moe_intermediate_size", "intermediate_size", "ffn_dim", default=3 * hidden)
+    feed_forward = 3 * inner * setting("num_experts_per_tok", default=1)
+    columns = sum((x.heads + x.kv_heads) * x.width + feed_forward for x in layers)
+    columns += setting("vocab_size", default=0)
+    return hidden * columns / sum(x.heads * x.width for x in layers)
