@@ -25,7 +25,9 @@ from seqweave.attention.kernels.blockwise import Blockwise  # noqa: E402
 from seqweave.attention.probe import TYPICAL_CPU  # noqa: E402
 from seqweave.ranks import transport  # noqa: E402
 
-LENGTH = 203  # enough for these tiny models to be reordered on 2 and 3 ranks
+# With their tokens priced by the weights alone, these tiny models are reordered at this length.
+LENGTH = 203
+cheap_tokens = mock.patch("seqweave.integrations.transformers.layout._ELEMENTWISE_COST", 0)
 
 
 def held_tokens(model, inputs):
@@ -50,6 +52,7 @@ def assert_same_reordered_step(model, reference, group, inputs, **options):
     assert_same_step(model, reference, group, inputs, **options)
 
 
+@cheap_tokens
 def _families(group):
     batches = labelled(2, LENGTH), padded(LENGTH), packed([170, 3, 30], [LENGTH], [1, 22, 180])
     for family, changes in (
@@ -68,6 +71,7 @@ def test_reordered_families_match_one_process(ranks, size):
     ranks(size).run(_families)
 
 
+@cheap_tokens
 def _outputs(group):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model = sw.parallelize(tiny("mixtral"), group, chunks=sw.Pipeline(row_groups=group.size()))
@@ -96,6 +100,7 @@ def test_outputs_come_in_the_sequences_order(ranks):
     ranks(3).run(_outputs)
 
 
+@cheap_tokens
 def _checkpointing(group):
     batches = labelled(1, LENGTH), packed([40, 163]), packed([10] * 20)
     for reentrant in False, True:
@@ -113,6 +118,7 @@ def test_checkpointed_layers_rerun_in_their_own_order(ranks):
     ranks(2).run(_checkpointing)
 
 
+@cheap_tokens
 def _compiled(group):
     model, reference = pair(group, num_hidden_layers=1)
     batches = packed([170, 33]), packed([40, 163])
@@ -132,15 +138,15 @@ class _WholeRows(Blockwise):
 
 
 def _choices(group):
-    long, documents = labelled(1, 256), packed([200, 56])
-    first, second, third, fourth = (list(range(n, n + 64)) for n in range(0, 256, 64))
+    long, documents = labelled(1, 512), packed([450, 62])
+    first, second, third, fourth = (list(range(n, n + 128)) for n in range(0, 512, 128))
     zigzag = first + fourth, second + third
     assert held_tokens(pair(group)[0], long) == zigzag[group.rank()]
 
     ungrouped = {"num_attention_heads": 4, "num_key_value_heads": 4}
     for expected, inputs, changes, options in (
-        (False, labelled(1, 100), {}, {}),
-        (False, packed([15, 17] * 8), {}, {}),
+        (False, labelled(1, 11), {}, {}),
+        (False, packed([64] * 4 + [16] * 16), {}, {}),
         (False, long, {"family": "mistral"}, {}),
         (False, long, {"intermediate_size": 4096}, {}),
         (False, long, {}, {"chunks": 2}),

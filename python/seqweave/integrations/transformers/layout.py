@@ -19,6 +19,9 @@ from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline
 
 _SHORTEST_SHARD = 64  # Below a kernel's tile, more pieces cost more than balance saves.
+# A rough price, in pairs, of a token's norms, rotations, activations and copies in one layer. They
+# grow with the width as a pair does, and in a narrow model outweigh the products with weights.
+_ELEMENTWISE_COST = 1000
 
 
 class Layer(NamedTuple):
@@ -114,7 +117,7 @@ def _balanced(
 
 
 def _token_cost(config: Any, layers: tuple[Layer, ...]) -> float:
-    """A token's products with weights, over a (query, key) pair's, in an average layer.
+    """A token's work outside attention, over a (query, key) pair's, in an average layer.
 
     It goes by the config, since sharded weights have sizes that differ between ranks.
     """
@@ -128,4 +131,4 @@ def _token_cost(config: Any, layers: tuple[Layer, ...]) -> float:
     feed_forward = 3 * inner * setting("num_experts_per_tok", default=1)
     columns = sum((x.heads + x.kv_heads) * x.width + feed_forward for x in layers)
     columns += setting("vocab_size", default=0)
-    return hidden * columns / sum(x.heads * x.width for x in layers)
+    return _ELEMENTWISE_COST + hidden * columns / sum(x.heads * x.width for x in layers)
