@@ -14,7 +14,7 @@ from seqweave.plan.messages import Message, Slab
 from seqweave.plan.rows import consecutive, count
 from seqweave.plan.steps import Plan
 from seqweave.ranks import transport
-from seqweave_ops.layout import SCALED_PEAK, Block, Layout, views
+from seqweave_ops.layout import ALIGNMENT, SCALED_PEAK, Block, Layout, views
 from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
 
 Widths = tuple[int, int, int]
@@ -60,8 +60,8 @@ class Route:
             spans = consecutive(map(len, runs))
             return Side(layout, [sum(layout.sizes[span.start : span.stop]) for span in spans])
 
-        worker_runs = message.worker_side(plan.rank)
-        self.owner = side(message.owner_side(plan.rank), message.slabs)
+        owner_runs, worker_runs = message.owner_side(plan.rank), message.worker_side(plan.rank)
+        self.owner = side(owner_runs, message.slabs)
         self.worker = side(worker_runs, (local,) * len(message.slabs))
         self.slab = Layout([Block(range(self.rows), *local[1:])], batch, widths, dtype)
 
@@ -69,6 +69,12 @@ class Route:
         self.repeats_rows = sum(map(len, runs)) > self.rows
         # The usual case: the worker's wire buffer is its slab, with no copy between them.
         self.in_place = wire_dtype == dtype and runs == consecutive(map(len, runs))
+        # A slab that stays, and is one piece of the owner's tensors, needs no buffer.
+        own = owner_runs[plan.rank]
+        self.at_home: tuple[slice, ...] | None = None
+        if not self.remote and own and own == consecutive(map(len, own), own[0].start):
+            spans = range(own[0].start, own[-1].stop), mine.q_heads, mine.kv_heads
+            self.at_home = tuple(slice(span.start, span.stop) for span in spans)
 
     def views(self, buffer: Tensor) -> Tensors:
         _, q_heads, kv_heads = self.slab.blocks[0]
@@ -76,6 +82,28 @@ class Route:
             buffer, self.rows, self.slab.batch, len(q_heads), len(kv_heads), self.slab.widths
         )
         return q, k, v
+
+    def home_views(self, tensors: Tensors) -> Tensors:
+        """The slab within the owner's `tensors`."""
+        assert self.at_home is not None
+        rows, q_heads, kv_heads = self.at_home
+        q, k, v = (
+            None if x is None or extent is None else _part(x, rows, heads)
+            for x, extent, heads in zip(
+                tensors, self.slab.extents, (q_heads, kv_heads, kv_heads), strict=True
+            )
+        )
+        return q, k, v
+
+
+def _part(x: Tensor, rows: slice, heads: slice) -> Tensor:
+    """In at most one torch call, where slicing takes two."""
+    (batch, *whole, width), strides = x.shape, x.stride()
+    lengths = [rows.stop - rows.start, heads.stop - heads.start]
+    if lengths == whole:
+        return x
+    offset = x.storage_offset() + rows.start * strides[1] + heads.start * strides[2]
+    return x.as_strided((batch, *lengths, width), strides, offset)
 
 
 @lru_cache(maxsize=32)
@@ -99,23 +127,33 @@ def routes(
 class Exchange:
     """The messages that one pass has in flight."""
 
-    def __init__(self, group: ProcessGroup | None, device: torch.device) -> None:
+    def __init__(self, group: ProcessGroup | None, device: torch.device, lends: bool) -> None:
+        """With `lends`, a slab may be a view of the caller's tensors."""
         self._group = group
         self._device = device
+        self._lends = lends
         self._pending: dict[Route, Callable[[], Tensor]] = {}
+        self._at_home: dict[Route, Tensors] = {}
 
     def send_to_workers(
         self, route: Route, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
     ) -> None:
+        if self._lends and route.at_home:
+            slab = route.home_views(tensors)
+            pairs = zip(slab, transforms, strict=True)
+            if all(x is None or (not change and _suits_kernels(x, route)) for x, change in pairs):
+                self._at_home[route] = slab
+                return
         with traced("pack", route.name):
             buffer = pack(route.owner.layout, tensors, transforms, device=self._device)
         self._start(route, buffer, route.owner, route.worker)
 
-    def receive_slab(self, route: Route) -> Tensor:
-        """The flat slab, to be read through `route.views`."""
+    def receive_slab(self, route: Route) -> Tensors:
+        if route in self._at_home:
+            return self._at_home.pop(route)
         buffer = self._wait(route)
         if route.in_place:
-            return buffer
+            return route.views(buffer)
         with traced("unpack", route.name):
             layout, adds = route.slab, route.repeats_rows
             if adds:
@@ -123,9 +161,12 @@ class Exchange:
             else:
                 slab = buffer.new_empty(layout.numel, dtype=layout.dtype)
             unpack(route.worker.layout, buffer, route.views(slab), (adds, adds, adds))
-            return slab.to(layout.dtype)
+            return route.views(slab.to(layout.dtype))
 
     def send_to_owners(self, route: Route, tensors: Tensors) -> None:
+        if route.at_home:
+            self._at_home[route] = tensors
+            return
         only, layout = tensors[0], route.slab if route.in_place else route.worker.layout
         if (
             route.in_place
@@ -140,6 +181,13 @@ class Exchange:
         self._start(route, buffer, route.worker, route.owner)
 
     def receive_into(self, route: Route, tensors: Tensors, add: Flags) -> None:
+        if route.at_home:
+            with traced("unpack", route.name):
+                targets, slab = route.home_views(tensors), self._at_home.pop(route)
+                for target, x, adds in zip(targets, slab, add, strict=True):
+                    if target is not None and x is not None:
+                        (target.add_ if adds else target.copy_)(x)
+            return
         buffer = self._wait(route)
         with traced("unpack", route.name):
             unpack(route.owner.layout, buffer, tensors, add)
@@ -159,6 +207,13 @@ class Exchange:
             return wait()
         with traced("wait", route.name):
             return wait()
+
+
+def _suits_kernels(x: Tensor, route: Route) -> bool:
+    *strides, last = x.stride()
+    if x.dtype != route.slab.dtype or last != 1 or not all(strides) or x.is_neg():
+        return False
+    return x.is_cpu or not any(n * x.itemsize % ALIGNMENT for n in (*strides, x.storage_offset()))
 
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:

@@ -49,7 +49,8 @@ def run_backward(call: Call, saved: Saved, grad: Tensor, inputs: SomeInputs) -> 
         guard_this_backward(call.group)
     with _without_autocast(call.device):
         both = _transforms(call, inputs)
-        for_k = _measured(both[1], saved.slabs[-2], "k") if call.plan.refetched else None
+        k = saved.slabs[-1][1] if call.plan.refetched else None
+        for_k = None if k is None else _measured(both[1], k, "k")
         grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks, for_k)
         weight_grads: list[Tensor | None] = [None, None]
         trains_weight = call.needs_grad.q_weight, call.needs_grad.k_weight
@@ -106,17 +107,16 @@ def _unseen(stream: AbstractContextManager[None]) -> Iterator[None]:
 
 def flatten(saved: Saved) -> tuple[list[Tensor | None], Any]:
     """`saved` as its tensors, and the rest, which `unflatten` puts together again."""
-    tensors: list[Tensor | None] = list(saved.slabs)
-    tensors += [x for group in (*saved.outputs, *saved.kernel_tensors) for x in group]
+    tensors = [x for group in (*saved.slabs, *saved.outputs, *saved.kernel_tensors) for x in group]
     counts = [len(group) for group in saved.kernel_tensors]
     return tensors, (len(saved.slabs), len(saved.outputs), counts, *saved[3:])
 
 
 def unflatten(tensors: list[Any], structure: Any) -> Saved:
     slabs, outputs, counts, *plain = structure
-    rest = iter(tensors[slabs:])
+    rest = iter(tensors)
     return Saved(
-        tensors[:slabs],
+        [(next(rest), next(rest), next(rest)) for _ in range(slabs)],
         [(next(rest), next(rest)) for _ in range(outputs)],
         [tuple(next(rest) for _ in range(count)) for count in counts],
         *plain,

@@ -29,7 +29,7 @@ NO_ADDS = False, False, False
 class Saved(NamedTuple):
     """What backward needs, in the order of the steps that made it."""
 
-    slabs: list[Tensor]  # those that are kept; then k and v, if some are to be fetched again
+    slabs: list[Tensors]  # those that are kept; then the inputs, if keys are to be fetched again
     outputs: list[tuple[Tensor, Tensor | None]]
     kernel_tensors: list[tuple[Tensor, ...]]
     kernel_memos: list[Any]
@@ -42,7 +42,7 @@ def forward(
     q, k, v, mask, sinks = inputs[:5]
     plan, training = call.plan, any(call.needs_grad)
     route = routes(plan, call.dtype, call.wire_dtype)
-    exchange, local = Exchange(call.group, call.device), LocalAttention(call, mask)
+    exchange, local = _exchange(call), LocalAttention(call, mask)
     slabs: dict[Message, Tensors] = {}
     results = {m: OutputSlab(route[m], m in plan.merged, call.device) for m in plan.outbound}
     saved = Saved([], [], [], [])
@@ -59,10 +59,9 @@ def forward(
                 del slabs[message]
 
     def receive(message: Message) -> None:
-        slab = exchange.receive_slab(route[message])
-        slabs[message] = route[message].views(slab)
+        slabs[message] = exchange.receive_slab(route[message])
         if training and message not in plan.refetched:
-            saved.slabs.append(slab)
+            saved.slabs.append(slabs[message])
 
     def send_back(message: Message) -> None:
         out, lse = results.pop(message).finish(_of_heads(sinks, message, plan.rank))
@@ -85,7 +84,7 @@ def forward(
             case Wait(message):
                 exchange.receive_into(route[message], (output, None, None), NO_ADDS)
     if training and plan.refetched:
-        saved.slabs.extend((k, v))
+        saved.slabs.append((None, k, v))
     if training and local.may_lose_sums:
         lses = [lse for _, lse in saved.outputs if lse is not None]
         saved = saved._replace(lossy_sums=lossy_sums.look_for(lses))
@@ -104,10 +103,10 @@ def backward(
     plan, needs = call.plan, call.needs_grad
     forward_route = routes(plan, call.dtype, call.wire_dtype)
     route = routes(plan, call.dtype, call.wire_dtype, call.returning_grads)
-    exchange = Exchange(call.group, call.device)
+    exchange = _exchange(call)
     local = LocalAttention(call, mask, lossy_sums.were_found(saved.lossy_sums))
     kept = [message for message in plan.inbound if message not in plan.refetched]
-    slabs = {m: forward_route[m].views(x) for m, x in zip(kept, saved.slabs, strict=False)}
+    slabs = dict(zip(kept, saved.slabs, strict=False))
     outputs = dict(zip(plan.outbound, saved.outputs, strict=True))
     kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
     sums = {message: GradientSlab(route[message], call.device) for message in plan.inbound}
@@ -122,7 +121,7 @@ def backward(
     )
 
     def receive(message: Message) -> None:
-        dout = route[message].views(exchange.receive_slab(route[message]))[0]
+        dout = exchange.receive_slab(route[message])[0]
         if dout is None:
             return
         output_grads[message] = dout
@@ -160,18 +159,21 @@ def backward(
                         attend(tile)
             case Refetch(arriving, leaving):
                 if leaving is not None:
-                    k, v = saved.slabs[-2:]
                     transforms = None, key_transform, None
-                    exchange.send_to_workers(forward_route[leaving], (None, k, v), transforms)
+                    exchange.send_to_workers(forward_route[leaving], saved.slabs[-1], transforms)
                 if arriving is not None:
-                    again = forward_route[arriving]
-                    slabs[arriving] = again.views(exchange.receive_slab(again))
+                    slabs[arriving] = exchange.receive_slab(forward_route[arriving])
             case Wait(message):
                 del slabs[message]
                 exchange.send_to_owners(route[message], sums.pop(message).finish())
             case Start(message):
                 exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
     return [dq, dk, dv, dmask, dsinks]
+
+
+def _exchange(call: Call) -> Exchange:
+    # A kernel of the caller's might write to what it is given.
+    return Exchange(call.group, call.device, lends=call.kernel.name.startswith("sdpa ("))
 
 
 def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:
