@@ -1,19 +1,23 @@
 """What one measurement of attention is, and what came of it."""
 
-import math
+import random
 from dataclasses import dataclass, field
-from fractions import Fraction
-from typing import Literal
+from itertools import accumulate
+from typing import Any, Literal
 
-import torch
-
+from benchmarks.pipelines import Choice
 from benchmarks.timing import Timing
+from seqweave import Pipeline, shard_sizes
+from seqweave.plan.orders import held_rows
+from seqweave.plan.pattern import Pattern
+from seqweave.plan.rows import count
+from seqweave.plan.shards import Sharding
 
 PASSES = ("forward", "backward")
+BOTH_PASSES = "both passes"
 OURS = "seqweave"
 TEXT_TOKENS = 128  # replicated text
-SPAN = 256  # tokens in a window or a document
-Option = Literal["key mask", "replicated text", "callable", "compiled", "window", "documents"]
+Option = Literal["key mask", "replicated text", "callable", "compiled"]
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,27 @@ class Case:
     batch: int = 1
     causal: bool = False
     dtype: str = "float32"
-    wire_share: float | None = None  # wire / (compute + wire); None leaves the link as it is
+    order: str | None = None
+    window: int | None = None  # keys seen before a query, and after it unless causal
+    documents: int | None = None  # how many, each of a half to one and a half times the mean
+    first_document: int | None = None  # its tokens, where it is not drawn like the others
+    seed: int = 0  # of the documents' lengths
+    wire_share: float | None = None  # Ulysses' wire / (compute + wire); None leaves the link be
     wire_dtype: str | None = None
     option: Option | None = None  # runs without the serial exchange and the peers
-    chunks: tuple[int, ...] = ()  # fixed depths to run beside "auto"
+    chunks: tuple[Choice, ...] = ()  # fixed depths and Pipelines to run beside "auto"
     peers: bool = True
     memory: bool = False
     passes: tuple[str, ...] = PASSES
     model: str = ""
 
     def __str__(self) -> str:
+        link = f"wire share {self.wire_share:.2g}" if self.wire_share else "unshaped"
+        return f"{self.shape}, {link}"
+
+    @property
+    def shape(self) -> str:
+        """In words, without the link."""
         heads = f"{self.heads}/{self.kv_heads}" if self.heads != self.kv_heads else self.heads
         parts = [
             self.model,
@@ -42,10 +57,13 @@ class Case:
             f"{heads} heads of {self.head_dim}",
             self.batch > 1 and f"batch {self.batch}",
             self.causal and "causal",
+            self.order,
+            self.window and f"window {self.window:,}",
+            self.documents and f"{self.documents:,} documents",
+            self.first_document and f"the first of {self.first_document:,}",
             self.dtype,
             self.wire_dtype and f"{self.wire_dtype} wire",
             self.option,
-            f"wire share {self.wire_share:.2g}" if self.wire_share else "unshaped",
         ]
         return ", ".join(str(part) for part in parts if part)
 
@@ -54,28 +72,39 @@ class Case:
         return TEXT_TOKENS if self.option == "replicated text" else 0
 
     @property
-    def forward_flop(self) -> float:
-        return 4 * self.batch * self.heads * self.tokens**2 * self.head_dim / (1 + self.causal)
+    def is_sparse(self) -> bool:
+        return bool(self.window or self.documents)
 
-    def ideal_bytes(self, ranks: int, *, narrowed: bool = True) -> int:
-        """Bytes that all ranks send in one pass, when each has an even share of the heads.
+    @property
+    def cu_seqlens(self) -> tuple[int, ...] | None:
+        if not self.documents:
+            return None
+        fixed = [0, self.first_document] if self.first_document else [0]
+        rng, drawn = random.Random(self.seed), self.documents + 1 - len(fixed)
+        ends = list(accumulate(rng.uniform(0.5, 1.5) for _ in range(drawn)))
+        spare = self.tokens - fixed[-1] - drawn  # once each document has one token
+        return *fixed, *(fixed[-1] + n + round(spare * x / ends[-1]) for n, x in enumerate(ends, 1))
 
-        Queries and outputs travel at most once, and a rank that shares a head takes its own rows
-        first. A key/value head goes once to each rank that needs it.
-        """
-        own = Fraction(1, ranks)
-        away = Fraction(0)  # in heads of all tokens, for each of q and the output, or k and v
-        for rank in range(ranks):
-            start, stop = rank * own, (rank + 1) * own
-            for head in range(self.heads):
-                part = min(stop * self.heads, head + 1) - max(start * self.heads, head)
-                away += max(part - own, 0)
-            needed = math.ceil(stop * self.kv_heads) - math.floor(start * self.kv_heads)
-            away += needed * (1 - own)
-        rows = round(2 * away * self.tokens)
-        rows += self.text_tokens * self.heads * (ranks - 1)  # Every rank gets the text's output.
-        dtype: torch.dtype = getattr(torch, (narrowed and self.wire_dtype) or self.dtype)
-        return rows * self.batch * self.head_dim * dtype.itemsize
+    @property
+    def mask_options(self) -> dict[str, Any]:
+        """As sw.attention takes them."""
+        window = self.window and (self.window, self.window)
+        return {"is_causal": self.causal, "window": window, "cu_seqlens": self.cu_seqlens}
+
+    @property
+    def pattern(self) -> Pattern:
+        low, high = self.window and -self.window, 0 if self.causal else self.window
+        return Pattern(self.tokens, self.tokens, low, high, self.cu_seqlens)
+
+    @property
+    def forward_flop(self) -> int:
+        return 4 * self.batch * self.heads * self.head_dim * self.pattern.area
+
+    def sharding(self, ranks: int) -> Sharding:
+        if self.order is None:
+            return Sharding(tuple(shard_sizes(self.tokens, ranks)))
+        held = held_rows(self.order, self.tokens, ranks)
+        return Sharding(tuple(map(count, held)), order=self.order)
 
 
 @dataclass
@@ -84,14 +113,16 @@ class Result:
 
     case: Case
     direction: str
-    ideal_bytes: int
+    least_bytes: int
+    ulysses_bytes: int
     rate: float | None  # bit/s of the shaped link
     compute: Timing
-    wire: Timing
-    latency: Timing  # one round of a few bytes, like the agreement header's
+    wire: Timing  # one plain exchange of the least bytes
+    ulysses_wire: Timing  # and of Ulysses'
     contenders: dict[str, Timing]
     absent: dict[str, str]  # contenders that could not run, and why
     peak_bytes: dict[str, float] = field(default_factory=dict)
+    pipeline: Pipeline | None = None  # that "auto" chose
     predicted: float | None = None  # our seconds, by the cost model
     both: Timing | None = None  # compute and wire at once, neither waiting for the other
 
@@ -105,6 +136,5 @@ class Result:
     def over_limit(self, name: str = OURS) -> float:
         return self.contenders[name].median / self.limit
 
-    def over_ideal_bytes(self, name: str = OURS) -> float | None:
-        moved = self.contenders[name].wire_bytes
-        return moved and moved / self.ideal_bytes
+    def over_compute(self, name: str = OURS) -> float:
+        return self.contenders[name].median / self.compute.median

@@ -1,13 +1,14 @@
 """Time a Llama's training step under sw.parallelize, beside DeepSpeed's Ulysses.
 
-Both run the same weights, batch and local SDPA, and must agree in loss and gradients. A step is the
-forward, the loss and the backward. Averaging gradients and the optimizer are left out: they are the
-same for both, and do not grow with the length. Without GPUs, the link is the rate-limited loopback
-of a private network, slowed until the peer spends --wire-share of its step on it. On GPUs it is
-used as it is:
+Both run the same weights, batch and local attention, and must agree in loss and gradients. A step
+is the forward, the loss and the backward. Averaging gradients and the optimizer are left out: they
+are the same for both, and do not grow with the length. Without GPUs, the link is the rate-limited
+loopback of a private network, slowed until the peer spends --wire-share of its step on it. On GPUs
+it is used as it is:
 
     torchrun --nproc-per-node 8 -m benchmarks.language_model --tokens 131072 --heads 32
 
+The `grouped` and `packed` cases have 4 query heads to a key head, and the peer 60% on the wire.
 `python -m benchmarks.peers` installs DeepSpeed.
 """
 
@@ -16,8 +17,9 @@ import copy
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -27,26 +29,39 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
 import seqweave as sw
-from benchmarks import link, memory, peers, report, timing
+from benchmarks import cases, link, memory, peers, report, timing
 from benchmarks.arguments import positive, share
-from benchmarks.serial import sdpa
+from benchmarks.local import local_attention
 from benchmarks.suites import Target
 from seqweave import launch
 
 OURS, PEER = "seqweave", "deepspeed"
-SPEEDUP, MEMORY_OVERHEAD = 1.3, 1.15
+MEMORY_OVERHEAD = 1.15
+IGNORED = -100  # as a label
 Step = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class Case:
-    tokens: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    wire_share: float | None
+    tokens: int = 10240
+    layers: int = 2
+    heads: int = 8
+    kv_heads: int = 8
+    head_dim: int = 32
+    vocabulary: int = 1024
+    documents: int | None = None  # packed into the one sequence
+    wire_share: float | None = 0.4
+    speedup: float = 1.3  # over the peer, that is asked for
+
+    @property
+    def attention(self) -> cases.Case:
+        shape = self.tokens, self.heads, self.kv_heads, self.head_dim
+        return cases.Case(*shape, causal=True, documents=self.documents)
+
+
+_GROUPED = Case(kv_heads=2, wire_share=0.6, speedup=2.2)
+CASES = {"plain": Case(), "grouped": _GROUPED, "packed": replace(_GROUPED, documents=10)}
+Batch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -83,17 +98,28 @@ def build(case: Case, device: torch.device) -> LlamaForCausalLM:
     return LlamaForCausalLM(config).to(device, dtype)
 
 
-def whole_batch_step(model: nn.Module, ids: Tensor) -> Tensor:
+def draw_batch(case: Case, device: torch.device) -> Batch:
+    """Positions restart with each document, whose first token is not predicted."""
+    ids = torch.randint(case.vocabulary, (1, case.tokens)).to(device)
+    edges = case.attention.cu_seqlens or (0, case.tokens)
+    positions = torch.cat([torch.arange(b - a) for a, b in pairwise(edges)])[None].to(device)
+    labels = ids.masked_fill(positions == 0, IGNORED)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels}
+
+
+def whole_batch_step(model: nn.Module, batch: Batch) -> Tensor:
     model.zero_grad(set_to_none=False)  # Gradients stay allocated, so that peaks are activations.
-    loss = model(input_ids=ids, labels=ids).loss
+    loss = model(**batch).loss
     loss.backward()
     return loss.detach()
 
 
-def ulysses_step(model: LlamaForCausalLM, ids: Tensor, group: dist.ProcessGroup) -> Step:
+def ulysses_step(
+    model: LlamaForCausalLM, batch: Batch, case: Case, group: dist.ProcessGroup
+) -> Step:
     """DeepSpeed's layer in the same model, fed as its users feed it: shift labels, then shard."""
     peers.versions()  # makes it importable
-    layer = peers.PEERS[PEER].build(group, True)
+    layer = peers.PEERS[PEER].build(group, case.attention)
 
     def attend(
         module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object
@@ -102,12 +128,12 @@ def ulysses_step(model: LlamaForCausalLM, ids: Tensor, group: dist.ProcessGroup)
 
     AttentionInterface.register(PEER, attend)
     model.set_attn_implementation(PEER)
-    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    shifted = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
     own_ids, own_positions, targets = (
-        sw.shard(x, 1, group) for x in (ids, positions, F.pad(ids[:, 1:], (0, 1), value=-100))
+        sw.shard(x, 1, group) for x in (batch["input_ids"], batch["position_ids"], shifted)
     )
     labels = {"labels": targets, "shift_labels": targets}
-    count = (ids.shape[1] - 1) / group.size()
+    count = int((shifted != IGNORED).sum()) / group.size()
 
     def step() -> Tensor:
         model.zero_grad(set_to_none=False)
@@ -128,20 +154,23 @@ def attention_alone(case: Case, ranks: int, like: Tensor) -> timing.Step:
     """One layer's local attention on one rank's heads, forward and backward."""
     shape = 1, case.tokens, -(-case.heads // ranks), case.head_dim
     q, k, v = (like.new_empty(shape).normal_().requires_grad_() for _ in range(3))
-    return lambda: torch.autograd.grad(sdpa(q, k, v, causal=True).sum(), (q, k, v))
+    attend = local_attention(case.attention)
+    return lambda: torch.autograd.grad(attend(q, k, v).sum(), (q, k, v))
 
 
 def measure(
     group: dist.ProcessGroup, device: torch.device, case: Case, repeats: int, with_peer: bool
 ) -> Result:
     ours = build(case, device)
-    ids = torch.randint(case.vocabulary, (1, case.tokens)).to(device)
-    steps: dict[str, Step] = {OURS: partial(whole_batch_step, ours, ids)}
+    batch = draw_batch(case, device)
+    steps: dict[str, Step] = {OURS: partial(whole_batch_step, ours, batch)}
     if with_peer:
         peer = copy.deepcopy(ours)
-        steps[PEER] = ulysses_step(peer, ids, group)
-    whole_batch_step(ours, ids[:, :16])
-    one_process_bytes = memory.peak_bytes(steps[OURS], device)
+        steps[PEER] = ulysses_step(peer, batch, case, group)
+    whole_batch_step(ours, {name: x[:, :16] for name, x in batch.items()})
+    # Unpacked, since transformers would build a mask of all pairs and flatter the comparison.
+    unpacked = {name: batch[name] for name in ("input_ids", "labels")}
+    one_process_bytes = memory.peak_bytes(partial(whole_batch_step, ours, unpacked), device)
 
     sw.parallelize(ours, group)
     expected, error = loss_and_gradients(ours, steps[OURS], group), None
@@ -181,7 +210,7 @@ def measure(
     return found(rank_bytes, attention_share, error, free, shaped, rate)
 
 
-def targets(result: Result, ranks: int) -> list[Target]:
+def targets(result: Result, ranks: int, speedup: float) -> list[Target]:
     memory_share = result.rank_bytes[OURS] / result.one_process_bytes
     found = [
         Target(
@@ -190,8 +219,8 @@ def targets(result: Result, ranks: int) -> list[Target]:
     ]
     if result.shaped:
         ratio = result.shaped[OURS].median / result.shaped[PEER].median
-        name = f"our step / {PEER}'s ({1 / ratio:.2f}x as fast, {SPEEDUP}x asked)"
-        found.append(Target(name, ratio, round(1 / SPEEDUP, 4)))
+        name = f"our step / {PEER}'s ({1 / ratio:.2f}x as fast, {speedup}x asked)"
+        found.append(Target(name, ratio, round(1 / speedup, 4)))
     return found
 
 
@@ -221,13 +250,24 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    sizes = {"ranks": 2, "tokens": 10240, "layers": 2, "heads": 8, "head-dim": 32}
-    for name, default in (sizes | {"vocabulary": 1024, "repeats": 3}).items():
-        add(f"--{name}", type=positive, default=default, metavar="N", help="(%(default)s)")
-    add("--kv-heads", type=positive, metavar="N", help="(as many as heads)")
-    add("--wire-share", type=share, default=0.4, help="of the peer's step; 0 is unshaped (0.4)")
+    add("case", nargs="?", choices=list(CASES), default="plain", help="(%(default)s)")
+    add("--ranks", type=positive, default=2, metavar="N", help="(%(default)s)")
+    add("--repeats", type=positive, default=3, metavar="N", help="(%(default)s)")
     add("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
+    add = parser.add_argument_group(
+        "changes to the case", argument_default=argparse.SUPPRESS
+    ).add_argument
+    for name in "tokens", "layers", "heads", "kv-heads", "head-dim", "vocabulary", "documents":
+        add(f"--{name}", type=positive, metavar="N")
+    add("--wire-share", type=share, help="of the peer's step; 0 is unshaped")
     return parser
+
+
+def _chosen_case(args: argparse.Namespace) -> Case:
+    case = CASES[args.case]
+    changes = {f.name: getattr(args, f.name) for f in fields(Case) if f.name in args}
+    kv_heads = max(1, changes.get("heads", case.heads) * case.kv_heads // case.heads)
+    return replace(case, **{"kv_heads": kv_heads, **changes})
 
 
 def main() -> None:
@@ -235,27 +275,25 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
     on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    kv_heads, wire_share = args.kv_heads or args.heads, None if on_gpus else args.wire_share
-    if ranks < 2 or args.heads % kv_heads:
+    case = _chosen_case(args)
+    if ranks < 2 or case.heads % case.kv_heads:
         sys.exit("there must be at least 2 ranks, and --kv-heads must divide --heads")
-    case = Case(
-        args.tokens, args.layers, args.heads, kv_heads, args.head_dim, args.vocabulary, wire_share
-    )
-    absence = peers.refusal(PEER, case.tokens, kv_heads, ranks)
-    if not on_gpus:
-        link.enter_private_network(needed=bool(wire_share and not absence))
+    if (case.documents or 1) >= case.tokens:
+        sys.exit("there must be more tokens than documents")
+    absence = peers.refusal(PEER, case.attention, ranks, on_gpus)
+    if on_gpus:
+        case = replace(case, wire_share=None)
+    else:
+        link.enter_private_network(needed=bool(case.wire_share and not absence))
 
     result = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
     if launch.is_leader():
-        found = targets(result, ranks)
-        print(f"\n{ranks} ranks, {case}", table(result), *map(report.verdict, found), sep="\n")
+        print(f"\n{ranks} ranks, {case}", table(result), sep="\n")
         if absence:
             print(f"{PEER} cannot run: {absence}")
-        path = args.output / "language-model.json"
-        content = {"case": case, "result": result}
-        content["targets"] = [asdict(target) | {"met": target.met} for target in found]
-        report.write_json(path, report.environment(ranks, on_gpus) | content)
-        print(f"wrote {path}")
+        name = "language-model" + f"-{args.case}" * (args.case != "plain")
+        content, found = {"case": case, "result": result}, targets(result, ranks, case.speedup)
+        report.conclude(args.output / f"{name}.json", ranks, on_gpus, content, found)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import link, nsys, peers
+from benchmarks import link, needs, nsys, peers
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import Step, Timing, fresh_group, interleave, largest, time_once
@@ -18,15 +18,26 @@ from benchmarks.workload import Workload, exchange_step, side_by_side
 _PEER_TIMEOUT = timedelta(minutes=2)  # Frees the other ranks when a peer fails on just one.
 
 
+def best_compute(work: Workload, group: dist.ProcessGroup) -> tuple[Step, float]:
+    """The fastest local attention, warmed up, and the part of its time that is a rank's share."""
+    steps, part = work.compute_steps()
+    for step in steps:
+        step()
+    if len(steps) == 1:
+        return steps[0], part
+    timings = interleave({str(n): step for n, step in enumerate(steps)}, group, work.device, 3)
+    return steps[int(min(timings, key=lambda name: timings[name].median))], part
+
+
 def shape_link(
     work: Workload, compute: Step, part: float, group: dist.ProcessGroup
 ) -> float | None:
-    """Give the link the case's wire share, counted on bytes that are not narrowed."""
+    """Give the link the case's wire share, counted on Ulysses' bytes before any narrowing."""
     share, device = work.case.wire_share, work.device
     if share is None:
         return None
     seconds = interleave({"compute": compute}, group, device, 3)["compute"].median * part
-    nbytes = work.case.ideal_bytes(group.size(), narrowed=False)
+    nbytes = needs.ulysses_bytes(work.case, group.size(), narrowed=False)
     exchange = exchange_step(nbytes, group, device)
     exchange()  # TCP's window is still closed in the first one.
     wanted = seconds * share / (1 - share)
@@ -56,20 +67,26 @@ def _checked_steps(
 ) -> tuple[dict[str, Step], dict[str, str]]:
     """Contenders that match ours, warmed up by the check; and why the others are absent."""
     case = work.case
-    own = work.own_contenders(own_group)
-    steps = {name: work.step(attend) for name, attend in own.items()}
+    steps = {name: work.step(attend) for name, attend in work.own_contenders(own_group).items()}
     expected = steps[OURS]()
-    for name in list(steps)[1:]:
-        if problem := _any_rank(mismatch(steps[name](), expected, case), group):
+    as_given = work.shard, expected
+    in_order = [work.in_rank_order(tensors, group) for tensors in as_given]
+    wanted = dict.fromkeys(list(steps)[1:], expected)
+    if not case.option:
+        steps["serial"] = work.step(work.serial(own_group), in_order[0])
+        wanted["serial"] = in_order[1]
+    for name, tensors in wanted.items():
+        if problem := _any_rank(mismatch(steps[name](), tensors, case), group):
             raise RuntimeError(f"{case}, {work.direction}: {name} {problem}")
     absent = {}
     for name, peer in peers.PEERS.items() if case.peers and not case.option else ():
-        problem = _any_rank(peers.refusal(name, case.tokens, case.kv_heads, group.size()), group)
-        if not problem:
+        refusal = peers.refusal(name, case, group.size(), work.device.type != "cpu")
+        if not (problem := _any_rank(refusal, group)):
             peer_group = groups.enter_context(fresh_group(_PEER_TIMEOUT))
+            inputs, outputs = as_given if peer.takes_zigzag else in_order
             try:
-                steps[name] = work.step(peer.build(peer_group, case.causal))
-                problem = mismatch(steps[name](), expected, case)
+                steps[name] = work.step(peer.build(peer_group, case), inputs)
+                problem = mismatch(steps[name](), outputs, case)
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}".splitlines()[0]
             problem = _any_rank(problem, group)
@@ -87,24 +104,23 @@ def _measure(
     say: Callable[[str], None],
 ) -> Result:
     case, device = work.case, work.device
-    nbytes = case.ideal_bytes(group.size())
-    compute, part = work.compute_step()
-    limits = {
-        "compute": compute,
-        "wire": exchange_step(nbytes, group, device),
-        "latency": exchange_step(0, group, device),
-    }
+    least, ulysses = needs.least_bytes(case, work.ranks), needs.ulysses_bytes(case, work.ranks)
+    compute, part = best_compute(work, group)
+    limits = {"wire": exchange_step(least, group, device)}
+    if least < ulysses:
+        limits["ulysses wire"] = exchange_step(ulysses, group, device)
     if part == 1:
         limits["both"] = side_by_side(limits["wire"], compute)
     for step in limits.values():
         step()
+    limits["compute"] = compute
     rate = shape_link(work, compute, part, group)
     with ExitStack() as groups:
         say("checking")
         own_group = groups.enter_context(fresh_group())
         steps, absent = _checked_steps(work, group, own_group, groups)
-        if predicted := work.predicted_seconds(own_group):
-            predicted = largest(predicted, group, device)
+        plan = work.explain(own_group)
+        predicted = largest(plan.predicted()[work.direction == "backward"].seconds, group, device)
         say("timing")
         with nsys.captured():
             timings = interleave(steps | limits, group, device, repeats, min_seconds)
@@ -117,19 +133,21 @@ def _measure(
     if rate:
         link.set_rate(None, group)
     share = Timing([seconds * part for seconds in timings.pop("compute").samples])
-    wire, latency = timings.pop("wire"), timings.pop("latency")
-    both = timings.pop("both", None)
+    wire, both = timings.pop("wire"), timings.pop("both", None)
+    ulysses_wire = timings.pop("ulysses wire", wire)
     return Result(
         case,
         work.direction,
-        nbytes,
+        least,
+        ulysses,
         rate,
         share,
         wire,
-        latency,
+        ulysses_wire,
         timings,
         absent,
         peaks,
+        plan.pipeline,
         predicted,
         both,
     )

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import peers
+from benchmarks import peers, pipelines
 from benchmarks.cases import OURS, Result
 from benchmarks.suites import Target
 from seqweave_ops.backend import transport_name
@@ -50,34 +50,49 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def table(result: Result) -> str:
-    compute, wire = result.compute.median, result.wire.median
+    compute, wire = result.compute.median, result.ulysses_wire.median
     link = f"loopback limited to {result.rate / 1e6:,.0f} Mbit/s" if result.rate else "link as is"
+    rows = result.contenders | {"compute alone": result.compute, "least wire alone": result.wire}
+    if result.least_bytes < result.ulysses_bytes:
+        rows["Ulysses' wire alone"] = result.ulysses_wire
+    rows |= {"both at once": result.both} if result.both else {}
+    width = max(map(len, rows))
     lines = [
         str(result),
-        f"  {link}, measured wire share {wire / (compute + wire):.2f}, "
+        f"  {link}, Ulysses' measured wire share {wire / (compute + wire):.2f}, "
         f"{len(result.wire.samples)} rounds",
-        f"  {'':16}{'ms':>10}{'spread':>8}{'x limit':>9}{'x bytes':>9}"
+        *([f"  auto chose {pipelines.label(result.pipeline)}"] if result.pipeline else []),
+        f"  {'':{width}}{'ms':>10}{'spread':>8}{'x limit':>9}{'x compute':>11}{'bytes/Ulysses':>15}"
         + (f"{'peak MiB':>10}" if result.peak_bytes else ""),
     ]
-    alone = {"compute alone": result.compute, "wire alone": result.wire}
-    alone |= {"both at once": result.both} if result.both else {}
-    for name, timing in (result.contenders | alone).items():
-        line = f"  {name:16}{timing.median * 1e3:10.2f}{timing.spread:8.0%}"
-        line += f"{timing.median / result.limit:9.2f}"
-        line += f"{timing.wire_bytes / result.ideal_bytes:9.2f}" if timing.wire_bytes else " " * 9
+    for name, timing in rows.items():
+        line = f"  {name:{width}}{timing.median * 1e3:10.2f}{timing.spread:8.0%}"
+        line += f"{timing.median / result.limit:9.2f}{timing.median / compute:11.2f}"
+        moved = timing.wire_bytes
+        line += f"{moved / result.ulysses_bytes:15.3f}" if moved else " " * 15
         if name in result.peak_bytes:
             line += f"{result.peak_bytes[name] / 2**20:10.1f}"
         lines.append(line.rstrip())
-    if result.predicted:
-        error = result.predicted / result.contenders[OURS].median - 1
-        lines.append(f"  {'cost model':16}{result.predicted * 1e3:10.2f}, {error:+.0%} from {OURS}")
-    lines += [f"  {name:16}cannot run: {reason}" for name, reason in result.absent.items()]
+    if predicted := result.predicted:
+        error = predicted / result.contenders[OURS].median - 1
+        lines.append(f"  {'cost model':{width}}{predicted * 1e3:10.2f}, {error:+.0%} from {OURS}")
+    lines += [f"  {name} cannot run: {reason}" for name, reason in result.absent.items()]
     return "\n".join(lines)
 
 
 def verdict(target: Target) -> str:
     word = "met" if target.met else "MISSED"
     return f"{word:7}{target.value:6.3f}, at most {target.at_most:<5g} {target.name}"
+
+
+def conclude(
+    path: Path, ranks: int, on_gpus: bool, content: dict[str, Any], targets: Sequence[Target]
+) -> None:
+    """Print the verdicts, and save them with the results."""
+    print(*map(verdict, targets), sep="\n")
+    judged = [asdict(target) | {"met": target.met} for target in targets]
+    write_json(path, environment(ranks, on_gpus) | content | {"targets": judged})
+    print(f"wrote {path}")
 
 
 def plot(path: Path, results: Sequence[Result]) -> None:

@@ -1,6 +1,6 @@
 """The baseline: exchange all heads, attend, exchange back, in plain torch.distributed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [B, s, H, D]
 
 
 def sdpa(
@@ -63,7 +65,12 @@ def _to_tokens(
 
 
 def serial_attention(
-    q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup, sizes: Sequence[int], causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: dist.ProcessGroup,
+    sizes: Sequence[int],
+    attend: Attention,
 ) -> Tensor:
     """Whole heads go to each rank, with the key/value heads that they read."""
     per_key = q.shape[2] // k.shape[2]
@@ -77,4 +84,4 @@ def serial_attention(
     if k.shape[2] > 1 and (own.start % per_key or own.stop % per_key):  # Groups of unequal size.
         index = torch.arange(own.start, own.stop, device=q.device) // per_key - own.start // per_key
         k, v = k[:, :, index], v[:, :, index]
-    return _to_tokens(sdpa(q, k, v, causal), heads, sizes, group)
+    return _to_tokens(attend(q, k, v), heads, sizes, group)

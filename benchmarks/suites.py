@@ -1,13 +1,14 @@
 """Named sets of cases, and the targets that their results should meet."""
 
-import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from benchmarks import pipelines
 from benchmarks.cases import OURS, PASSES, Case, Option, Result
 from benchmarks.peers import PEERS
+from seqweave import Pipeline
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,28 @@ class Target:
 class Suite:
     cases: Sequence[Case]
     targets: Callable[[Sequence[Result]], Iterator[Target]] = lambda results: iter(())
-    counts_bytes: bool = False
 
 
-def _near_limit(bounds: dict[Case, float]) -> Suite:
+def _bounded(bounds: dict[Case, float], what: str, ratio: Callable[[Result], float]) -> Suite:
     def targets(results: Sequence[Result]) -> Iterator[Target]:
         each_pass = [bound for bound in bounds.values() for _ in PASSES]
         for result, bound in zip(results, each_pass, strict=True):
-            yield Target(f"{result}, time over the limit", result.over_limit(), bound)
+            yield Target(f"{result}, time over {what}", ratio(result), bound)
 
     return Suite(list(bounds), targets)
 
 
-def _bytes_targets(results: Sequence[Result]) -> Iterator[Target]:
-    for result in results:
-        if ratio := result.over_ideal_bytes():
-            yield Target(f"{result}, bytes over the ideal", ratio, 1.1)
+_near_limit = partial(_bounded, what="the limit", ratio=Result.over_limit)
+_grouped = partial(Case, heads=16, kv_heads=4, wire_share=2 / 3)
+DIVISIONS = {  # and the most that each may take, in times the compute alone
+    _grouped(3072): 1.10,
+    _grouped(4096, causal=True, order="zigzag"): 1.10,
+    _grouped(12288, causal=True, window=384): 1.10,
+    _grouped(12288, causal=True, documents=12): 1.10,
+    _grouped(4096, causal=True): 1.25,
+    _grouped(8192, causal=True, documents=8, first_document=4096): 1.25,
+    Case(3072, wire_share=0.5): 1.10,
+}
 
 
 def _memory_targets(ranks: int, results: Sequence[Result]) -> Iterator[Target]:
@@ -52,79 +59,94 @@ def _memory_targets(ranks: int, results: Sequence[Result]) -> Iterator[Target]:
 
 
 _AS_FAST_AS_PLAIN: tuple[Option, ...] = ("key mask", "replicated text", "callable", "compiled")
-_LINEAR: tuple[Option, ...] = ("window", "documents")
 
 
 def _option_targets(results: Sequence[Result]) -> Iterator[Target]:
-    def having(option: Option | None, direction: str) -> list[Result]:
-        return [r for r in results if (r.case.option, r.direction) == (option, direction)]
-
     for direction in PASSES:
-        (plain,) = having(None, direction)
+        passes = [result for result in results if result.direction == direction]
+        dense = {result.case.option: result for result in passes if not result.case.is_sparse}
         for option in _AS_FAST_AS_PLAIN:
-            ratio = having(option, direction)[0].over_limit() / plain.over_limit()
+            ratio = dense[option].over_limit() / dense[None].over_limit()
             yield Target(f"{option}: {direction}, ratio to the limit over the plain's", ratio, 1.1)
-        for option in _LINEAR:
-            short, long = having(option, direction)
-            name = f"{option}: {direction}, growth over ten times the tokens in"
+        for mask in "window", "documents":
+            short, long = (result for result in passes if getattr(result.case, mask))
+            name = f"{mask}: {direction}, growth over ten times the tokens in"
             time = long.contenders[OURS].median / short.contenders[OURS].median
             yield Target(f"{name} time", time, 12)
             yield Target(f"{name} memory", long.peak_bytes[OURS] / short.peak_bytes[OURS], 12)
 
 
 def _sweep_targets(results: Sequence[Result]) -> Iterator[Target]:
-    """The worst case against the best fixed depth, and against the fastest peer."""
+    """The worst case against the best fixed choice, and against the fastest peer."""
     fixed, peer = [], []
     for result in results:
-        ours = result.contenders[OURS]
+        ours, choices = result.contenders[OURS], set(map(pipelines.label, result.case.chunks))
         for name, other in result.contenders.items():
-            spreads = f"spreads {ours.spread:.0%} and {other.spread:.0%}"
-            where = f"{name} on {result} ({spreads})"
-            if name.startswith("chunks="):
+            where = f"{name} on {result} (spreads {ours.spread:.0%} and {other.spread:.0%})"
+            if name in choices:
                 fixed.append((ours.median / other.median, where))
             elif name in PEERS:
-                peer.append(((ours.median - result.latency.median) / other.median, where))
-    for what, ratios in ("auto", fixed), ("auto less one round", peer):
+                peer.append((ours.median / other.median, where))
+    for ratios, bound in (fixed, 1.05), (peer, 1.0):
         if ratios:
             ratio, where = max(ratios)
-            yield Target(f"worst case of {what}, over {where}", ratio, 1.05)
+            yield Target(f"worst case of auto, over {where}", ratio, bound)
 
 
-def sample_cases(seed: int, count: int, max_gflop: float) -> list[Case]:
-    """Random shapes of rising length, whose forward pass takes at most `max_gflop`."""
+def _fixed_choices(case: Case, ranks: int) -> tuple[pipelines.Choice, ...]:
+    edges = {"first": 1, "last": 1, "share_heads": case.heads % ranks != 0}
+    by_heads = [1, 4, Pipeline(8, ahead=2, **edges)]
+    depth = min(max(case.kv_heads, 2), 4)
+    rows = Pipeline(depth, ahead=depth, first=depth, row_groups=ranks)
+    by_rows = [Pipeline(first=1, row_groups=ranks), rows]
+    if case.documents or (case.causal and not case.window and not case.order):  # uneven work
+        by_rows += [replace(rows, last=1, share_heads=True, balance=x) for x in (0.5, 1.0)]
+    return *by_heads, *by_rows
+
+
+def sample_cases(seed: int, count: int, max_gflop: float, ranks: int) -> list[Case]:
+    """Each mask in turn, on random shapes whose forward takes a quarter to all of `max_gflop`."""
     rng = random.Random(seed)
-    longest = min(32768, math.sqrt(max_gflop * 1e9 / Case(1, 1, 1, causal=True).forward_flop))
     cases: list[Case] = []
-    while len(cases) < count:
+    for _ in range(10_000 * count):
         heads = rng.choice([1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32, 40])
         divisors = [n for n in range(1, heads + 1) if heads % n == 0]
-        place = (len(cases) + rng.random()) / count
+        tokens = 8 * round(188 * (4096 / 188) ** rng.random())  # 1,504 to 32,768
+        masks = [
+            {"causal": False},
+            {},
+            {"order": "zigzag"},
+            {"window": round(tokens / 2 ** rng.uniform(2, 5))},
+            {"documents": rng.randint(3, 24), "seed": rng.randrange(1000), "batch": 1},
+        ]
         case = Case(
-            tokens=8 * round(32 * (longest / 256) ** place),
-            heads=heads,
-            kv_heads=rng.choice([heads, rng.choice(divisors)]),
-            batch=rng.choice([1, 4]),
-            causal=rng.random() < 0.5,
-            wire_share=rng.choice([None, None, 0.25, 0.5]),
-            chunks=(1, 2, 4, 8),
+            tokens,
+            heads,
+            kv_heads=rng.choice([heads, rng.choice(divisors), rng.choice(divisors)]),
+            head_dim=rng.choice([64, 64, 128]),
+            batch=rng.choice([1, 1, 2]),
+            causal=True,
+            wire_share=rng.choice([None, 0.25, 0.5, 2 / 3]),
         )
-        if case.forward_flop <= max_gflop * 1e9:
-            cases.append(case)
-    return cases
+        case = replace(case, **masks[len(cases) % len(masks)])
+        if max_gflop / 4 <= case.forward_flop / 1e9 <= max_gflop:
+            cases.append(replace(case, chunks=_fixed_choices(case, ranks)))
+        if len(cases) == count:
+            return cases
+    raise ValueError(f"too few shapes take about {max_gflop} GFLOP")
 
 
 def suites(ranks: int, sample: Sequence[Case]) -> dict[str, Suite]:
     headline = Case(wire_share=0.5)
     plain = replace(headline, peers=False)
-    linear = partial(Case, heads=8, kv_heads=8, memory=True)
+    linear = partial(Case, heads=8, kv_heads=8, memory=True, peers=False)
     model = partial(Case, head_dim=128, dtype="bfloat16", chunks=(1,))
-    heads = (16, 16), (16, 4), (9, 3), (4, 1)
     eight_each = Case(
         3072, 8 * ranks, 8 * ranks, chunks=(1,), peers=False, memory=True, passes=("forward",)
     )
     return {
         "headline": _near_limit({headline: 1.25}),
-        "bytes": Suite([Case(1024, *pair) for pair in heads], _bytes_targets, counts_bytes=True),
+        "divisions": _bounded(DIVISIONS, "the compute alone", Result.over_compute),
         "limit": _near_limit(
             {
                 headline: 1.08,
@@ -137,7 +159,8 @@ def suites(ranks: int, sample: Sequence[Case]) -> dict[str, Suite]:
         "options": Suite(
             [plain]
             + [replace(plain, option=option) for option in _AS_FAST_AS_PLAIN]
-            + [linear(tokens, option=option) for option in _LINEAR for tokens in (3072, 30720)],
+            + [linear(tokens, window=128) for tokens in (3072, 30720)]
+            + [linear(tokens, documents=tokens // 256) for tokens in (3072, 30720)],
             _option_targets,
         ),
         "sweep": Suite(sample, _sweep_targets),

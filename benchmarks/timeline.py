@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 
 from benchmarks import link
 from benchmarks.cases import OURS, Case
-from benchmarks.measure import shape_link
+from benchmarks.measure import best_compute, shape_link
 from benchmarks.timing import Step, fresh_group, synchronize
 from benchmarks.workload import Workload
 
@@ -60,12 +60,14 @@ def record(group: dist.ProcessGroup, device: torch.device, case: Case, repeats: 
     traces: Traces = {}
     for direction in case.passes:
         work = Workload(case, direction, group.rank(), group.size(), device)
-        rate = shape_link(work, *work.compute_step(), group)
+        rate = shape_link(work, *best_compute(work, group), group)
         with fresh_group() as fresh:
-            contenders = work.own_contenders(fresh)
+            steps = {
+                "serial": work.step(work.serial(fresh), work.in_rank_order(work.shard, group)),
+                OURS: work.step(work.own_contenders(fresh)[OURS]),
+            }
             traces[direction] = {}
-            for name in _TITLES:
-                step = work.step(contenders[name])
+            for name, step in steps.items():
                 step()
                 runs = [_trace(step, group, device) for _ in range(repeats)]
                 traces[direction][name] = sorted(runs, key=lambda run: run[0])[repeats // 2]

@@ -1,5 +1,6 @@
 """A case's tensors, and the steps that are timed on them."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import seqweave as sw
-from benchmarks.cases import OURS, SPAN, Case
-from benchmarks.peers import Attention
-from benchmarks.serial import even_slices, sdpa, serial_attention
+from benchmarks import pipelines
+from benchmarks.cases import BOTH_PASSES, OURS, Case
+from benchmarks.local import each_document, local_attention
+from benchmarks.serial import Attention, sdpa, serial_attention
 from benchmarks.timing import Step
+from seqweave.attention.explanation import Explanation
 
 
 def exchange_step(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> Step:
@@ -40,8 +43,10 @@ class Workload:
 
     def __init__(self, case: Case, direction: str, rank: int, ranks: int, device: torch.device):
         self.case, self.direction, self.ranks, self.device = case, direction, ranks, device
-        self.sizes = [part.stop - part.start for part in even_slices(case.tokens, ranks)]
-        self.options = self._options()
+        self.sizes = list(case.sharding(ranks).sizes)
+        self.options = case.mask_options | {"order": case.order} | self._options()
+        if case.wire_dtype:
+            self.options["wire_dtype"] = getattr(torch, case.wire_dtype)
         self.shard = self._tensors(self.sizes[rank], case.heads, case.kv_heads, seed=rank + 1)
 
     def _tensors(self, tokens: int, heads: int, kv_heads: int, seed: int) -> list[Tensor]:
@@ -69,11 +74,16 @@ class Workload:
                 return {"kernel": sdpa}
             case "compiled":
                 return {"sizes": self.sizes}
-            case "window":
-                return {"window": (SPAN // 2, SPAN // 2)}
-            case "documents":
-                return {"cu_seqlens": [*range(0, tokens, SPAN), tokens]}
         return {}
+
+    def in_rank_order(self, tensors: Sequence[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
+        """This rank's shards of the same sequences, had they been cut in order. Collective."""
+        if self.case.order is None:
+            return list(tensors)
+        held = self.case.sharding(self.ranks).shards
+        tokens = torch.tensor([token for rows in held for run in rows for token in run])
+        places = tokens.argsort().tensor_split(self.ranks)[group.rank()].to(self.device)
+        return [sw.all_gather(x, 1, group)[:, places] for x in tensors]
 
     def step(self, attend: Attention, tensors: list[Tensor] | None = None) -> Step:
         """The pass as a step that returns its tensors. Backward reuses one untimed forward."""
@@ -81,51 +91,55 @@ class Workload:
         if self.direction == "forward":
             return torch.no_grad()(lambda: (attend(*inputs),))
         inputs = [x.detach().requires_grad_() for x in inputs]
+        if self.direction == BOTH_PASSES:
+            return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)
         return partial(torch.autograd.grad, attend(*inputs), inputs, grad, retain_graph=True)
 
-    def compute_step(self) -> tuple[Step, float]:
-        """Local attention with no exchange, and the part of its time that is one rank's share."""
+    def compute_steps(self) -> tuple[list[Step], float]:
+        """Ways to do the local attention, and the part of their time that is one rank's share.
+
+        Each covers the whole sequence for some heads, so the share is even under any mask.
+        """
         case = self.case
         parts = 1 if case.kv_heads % self.ranks else self.ranks
-        attend: Attention = partial(sdpa, causal=case.causal, mask=self.options.get("attn_mask"))
-        if case.option in ("window", "documents"):  # SDPA would not skip the excluded work.
-            attend = partial(sw.attention, group=None, is_causal=case.causal, **self.options)
+        kernels = [local_attention(case)]
+        if "attn_mask" in self.options:
+            kernels = [partial(sdpa, causal=case.causal, mask=self.options["attn_mask"])]
+        elif case.documents and not case.window:
+            kernels.append(each_document(case))
         # One thread is fastest on one key head at a time, which stays in its cache.
         alone = self.device.type == "cpu" and torch.get_num_threads() == 1
-        calls = case.kv_heads // parts if alone else 1
-        heads = case.heads // parts // calls, case.kv_heads // parts // calls
-        steps = [
-            self.step(attend, self._tensors(case.tokens, *heads, seed)) for seed in range(calls)
-        ]
-        return lambda: [step() for step in steps], parts / self.ranks
+        counts = {case.kv_heads // parts if alone else 1}
+        if case.is_sparse:  # Its calls are small, and more heads in each may gain more.
+            counts.add(1)
 
-    def predicted_seconds(self, group: dist.ProcessGroup) -> float | None:
-        """What the cost model expects of this rank, for a call with no further option."""
-        case, backward = self.case, self.direction == "backward"
-        if case.option:
-            return None
-        inputs = [x.detach().requires_grad_(backward) for x in self.shard[:3]]
-        plan = sw.explain(*inputs, group, is_causal=case.causal, **self._wire())
-        return plan.predicted()[backward].seconds
+        def in_calls(attend: Attention, calls: int) -> Step:
+            heads = case.heads // parts // calls, case.kv_heads // parts // calls
+            steps = [self.step(attend, self._tensors(case.tokens, *heads, n)) for n in range(calls)]
+            return lambda: [step() for step in steps]
 
-    def _wire(self) -> dict[str, Any]:
-        return {"wire_dtype": getattr(torch, self.case.wire_dtype)} if self.case.wire_dtype else {}
+        return [in_calls(f, calls) for f in kernels for calls in sorted(counts)], parts / self.ranks
+
+    def explain(self, group: dist.ProcessGroup) -> Explanation:
+        inputs = (x.detach().requires_grad_(self.direction != "forward") for x in self.shard[:3])
+        return sw.explain(*inputs, group, **self.options)
 
     def own_contenders(self, group: dist.ProcessGroup) -> dict[str, Attention]:
-        """Ours with default settings and with each fixed depth, and the serial exchange."""
-        case = self.case
-        options = self.options | self._wire()
+        """Ours with default settings, and with each fixed choice."""
 
-        def ours(q: Tensor, k: Tensor, v: Tensor, chunks: int | str = "auto") -> Tensor:
-            return sw.attention(q, k, v, group, is_causal=case.causal, chunks=chunks, **options)
+        def ours(q: Tensor, k: Tensor, v: Tensor, chunks: Any = "auto") -> Tensor:
+            return sw.attention(q, k, v, group, chunks=chunks, **self.options)
 
         found: dict[str, Attention] = {OURS: ours}
-        found |= {f"chunks={depth}": partial(ours, chunks=depth) for depth in case.chunks}
-        if case.option == "compiled":
+        found |= {pipelines.label(x): partial(ours, chunks=x) for x in self.case.chunks}
+        if self.case.option == "compiled":
             torch._functorch.config.donated_buffer = False  # Backward is run many times.
             return {name: torch.compile(f, fullgraph=True) for name, f in found.items()}
-        if case.option is None:
-            found["serial"] = partial(
-                serial_attention, group=group, sizes=self.sizes, causal=case.causal
-            )
         return found
+
+    def serial(self, group: dist.ProcessGroup) -> Attention:
+        """The serial exchange, which takes its shards in rank order."""
+        sizes = sw.shard_sizes(self.case.tokens, self.ranks)
+        return partial(
+            serial_attention, group=group, sizes=sizes, attend=local_attention(self.case)
+        )

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ import torch
 
 pytest.importorskip("matplotlib")
 
-from benchmarks import link, measure, peers, suites, timeline, timing
+from benchmarks import link, measure, needs, peers, pipelines, suites, timeline, timing
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.serial import even_slices, sdpa, serial_attention
+from benchmarks.workload import Workload
+from seqweave import Pipeline
 
 CPU = torch.device("cpu")
 TINY = Case(tokens=64, heads=4, kv_heads=4, head_dim=8, peers=False)
@@ -34,15 +37,20 @@ def test_a_shaped_case_end_to_end(tmp_path):
     if obstacle := link.obstacle():
         pytest.skip(obstacle)
     shape = "--tokens", 512, "--heads", 4, "--kv-heads", 2, "--causal"
-    done = benchmark(*shape, "--chunks", 2, "--repeats", 3, "--no-peers", "--output", tmp_path)
+    mask = "--order", "zigzag", "--documents", 3, "--first-document", 200
+    fixed = "--chunks", 2, "row_groups=2,first=1"
+    done = benchmark(*shape, *mask, *fixed, "--repeats", 3, "--no-peers", "--output", tmp_path)
     assert done.returncode == 0, done.stderr
+    assert "auto chose Pipeline(" in done.stdout
     saved = json.loads((tmp_path / "attention-custom.json").read_text())
     assert "--kv-heads 2" in saved["command"]
     assert [result["direction"] for result in saved["results"]] == ["forward", "backward"]
     for result in saved["results"]:
         assert result["rate"] > 0
-        assert list(result["contenders"]) == [OURS, "chunks=2", "serial"]
-        assert 1 <= result["contenders"]["serial"]["wire_bytes"] / result["ideal_bytes"] < 1.1
+        moved = {name: timing["wire_bytes"] for name, timing in result["contenders"].items()}
+        assert list(moved) == [OURS, "chunks=2", "Pipeline(first=1,row_groups=2)", "serial"]
+        assert 1 <= moved["serial"] / result["ulysses_bytes"] < 1.1
+        assert 1 <= moved["Pipeline(first=1,row_groups=2)"] / result["least_bytes"] < 1.2
     assert (tmp_path / "attention-custom.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -72,7 +80,7 @@ def _serial_against_one_process(group):
         *whole, grad = (torch.randn(2, 11, n, 4, dtype=torch.float64) for n in counts)
         local = [shard(x).clone().requires_grad_() for x in whole]
         expected = sdpa(*(x.requires_grad_() for x in whole), causal=True)
-        got = serial_attention(*local, group, sizes, causal=True)
+        got = serial_attention(*local, group, sizes, partial(sdpa, causal=True))
         torch.testing.assert_close(
             [got, *torch.autograd.grad(got, local, shard(grad))],
             [shard(x) for x in (expected, *torch.autograd.grad(expected, whole, grad))],
@@ -84,13 +92,64 @@ def test_serial_exchange_equals_one_process(ranks, size):
     ranks(size).run(_serial_against_one_process)
 
 
-def test_ideal_bytes_send_a_key_head_once_to_each_rank_that_needs_it():
+def test_ulysses_bytes_send_a_key_head_once_to_each_rank_that_needs_it():
     half_a_head = 32 * 8 * 4
     # The ninth head is shared, and each rank attends to its own rows of it.
     for heads, kv_heads, whole, copies in (16, 4, 16, 4), (9, 3, 8, 4), (4, 1, 4, 2):
         case = replace(TINY, heads=heads, kv_heads=kv_heads)
-        assert case.ideal_bytes(2) == 2 * (whole + copies) * half_a_head
-    assert replace(TINY, wire_dtype="bfloat16").ideal_bytes(2) == TINY.ideal_bytes(2) // 2
+        assert needs.ulysses_bytes(case, 2) == 2 * (whole + copies) * half_a_head
+    narrow = replace(TINY, wire_dtype="bfloat16")
+    assert needs.ulysses_bytes(narrow, 2) == needs.ulysses_bytes(TINY, 2) // 2
+
+
+def test_least_bytes_are_the_keys_that_cross_where_those_are_fewer():
+    key = 2 * 8 * 4
+    grouped = replace(TINY, heads=16, kv_heads=1, causal=True)
+    crossing = {
+        replace(grouped, causal=False): 64,
+        grouped: 32,
+        replace(grouped, order="zigzag"): 32 + 16,
+        replace(grouped, window=5): 5,
+        replace(grouped, documents=2, first_document=20): 12,
+        replace(grouped, documents=2, first_document=32): 0,
+    }
+    assert {case: needs.least_bytes(case, 2) / key for case in crossing} == crossing
+    for case in suites.suites(2, [])["limit"].cases:
+        assert needs.least_bytes(case, 2) == needs.ulysses_bytes(case, 2)
+
+
+def test_documents_are_seeded_and_fill_the_sequence():
+    case = replace(TINY, documents=9, first_document=32)
+    edges = case.cu_seqlens
+    assert (len(set(edges)), edges[:2], edges[-1]) == (10, (0, 32), 64)
+    assert edges == replace(case).cu_seqlens != replace(case, seed=1).cu_seqlens
+
+
+@pytest.mark.parametrize("choice", [Pipeline(), Pipeline(4, taper=True, row_groups=2, balance=0.5)])
+def test_a_printed_pipeline_can_be_given_back(choice):
+    assert pipelines.parse(pipelines.label(choice)) == choice
+
+
+def test_every_way_to_compute_alone_does_the_same_work():
+    case = replace(TINY, kv_heads=2, causal=True, documents=3)
+    ours, plain = Workload(case, "backward", 0, 2, CPU).compute_steps()[0]
+    torch.testing.assert_close(ours(), plain())
+
+
+def _measure_with_the_ring(group):
+    grouped = replace(TINY, kv_heads=2, peers=True)
+    causal = replace(grouped, causal=True)
+    cases = [grouped, causal, replace(causal, order="zigzag")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(peers, "PEERS", {"torch ring": peers.PEERS["torch ring"]})
+        cases.append(replace(causal, tokens=62, order="zigzag", window=9))
+        return measure.measure_cases(group, CPU, cases, 1, 0.0)
+
+
+def test_the_ring_and_the_serial_exchange_pass_their_checks_in_either_order(ranks):
+    *dense, forward, backward = ranks(2).run(_measure_with_the_ring)[0]
+    assert all(list(result.contenders) == [OURS, "serial", "torch ring"] for result in dense)
+    assert list(forward.contenders) == list(backward.contenders) == [OURS, "serial"]
 
 
 def _order_and_samples(group):
@@ -107,13 +166,13 @@ def test_rounds_rotate_and_ranks_agree_on_times(ranks):
 
 
 def _measure_with_faulty_peers(group):
-    def broken(group, causal):
+    def broken(group, case):
         raise ImportError("no such module")
 
     faulty = {
         "broken": peers.Peer("", broken),
         "wrong on one rank": peers.Peer(
-            "", lambda g, c: lambda *x: serial_attention(*x, g, [32, 32], c) * (1 + g.rank())
+            "", lambda g, c: lambda *x: serial_attention(*x, g, [32, 32], sdpa) * (1 + g.rank())
         ),
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -151,15 +210,18 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 
 def test_sweep_is_seeded_and_reports_its_worst_case():
-    cases = suites.sample_cases(seed=1, count=2, max_gflop=1)
-    assert cases == suites.sample_cases(1, 2, 1) != suites.sample_cases(2, 2, 1)
+    cases = suites.sample_cases(seed=1, count=5, max_gflop=4, ranks=2)
+    assert cases == suites.sample_cases(1, 5, 4, 2) != suites.sample_cases(2, 5, 4, 2)
+    assert len({(c.causal, c.order, bool(c.window), bool(c.documents)) for c in cases}) == 5
+    assert min(case.tokens for case in cases) >= 1500
 
     def result(case, **seconds):
-        times = {name: timing.Timing([s]) for name, s in {**seconds, "chunks=2": 1.0}.items()}
-        limit, latency = timing.Timing([1.0]), timing.Timing([0.2])
-        return Result(case, "forward", 1, None, limit, limit, latency, times, {})
+        seconds[pipelines.label(case.chunks[-1])] = 1.0
+        times = {name: timing.Timing([s]) for name, s in seconds.items()}
+        limit = timing.Timing([1.0])
+        return Result(case, "forward", 1, 1, None, limit, limit, limit, times, {})
 
-    results = [result(cases[0], seqweave=1.0), result(cases[1], seqweave=1.2, yunchang=1.0)]
+    results = [result(cases[0], seqweave=1.0), result(cases[1], seqweave=1.2, yunchang=1.2)]
     fixed, peer = suites.suites(2, cases)["sweep"].targets(results)
     assert (fixed.value, fixed.met, peer.value, peer.met) == (1.2, False, 1.0, True)
     assert str(cases[1]) in fixed.name
