@@ -16,12 +16,16 @@ from seqweave import launch
 _NAMESPACE = "SEQWEAVE_BENCHMARK_NAMESPACE"
 _UNSHARE = ["unshare", "--map-root-user", "--net"]
 _FASTEST_RATE = 1e10  # bit/s; tbf's queue length overflows not far above
-# A burst of 64kb or less would drop every full loopback packet.
-_TBF = "tc qdisc replace dev lo root tbf rate {:.0f}bit burst 96kb latency 2s"
+
+
+def shaping(rate: float, interface: str = "lo") -> str:
+    """The command that limits what an interface sends to `rate` bit/s."""
+    # A burst of 64kb or less would drop every full loopback packet.
+    return f"tc qdisc replace dev {interface} root tbf rate {rate:.0f}bit burst 96kb latency 2s"
 
 
 def is_private() -> bool:
-    """Whether this process is in the namespace made by `rerun_in_private_network`."""
+    """Whether this process is in the namespace made by `in_private_network`."""
     return _NAMESPACE in os.environ and os.environ[_NAMESPACE] == os.readlink("/proc/self/ns/net")
 
 
@@ -30,14 +34,24 @@ def obstacle() -> str | None:
     for tool, package in ("unshare", "util-linux"), ("ip", "iproute2"), ("tc", "iproute2"):
         if not shutil.which(tool):
             return f"{tool} is not on PATH (it comes with {package})"
-    trial = subprocess.run([*_UNSHARE, *_TBF.format(1e9).split()], capture_output=True, text=True)
-    return f"unshare and tc failed: {trial.stderr.strip()}" if trial.returncode else None
+    return refusal(shaping(1e9))
+
+
+def refusal(command: str) -> str | None:
+    """How a command fails in a throwaway private network; None if it does not."""
+    trial = subprocess.run([*_UNSHARE, *command.split()], capture_output=True, text=True)
+    return f"`{command}` failed under unshare: {trial.stderr.strip()}" if trial.returncode else None
+
+
+def in_private_network(command: list[str]) -> list[str]:
+    """The command that runs `command` in a user and network namespace of its own."""
+    enter = f'ip link set lo up && export {_NAMESPACE}="$(readlink /proc/self/ns/net)" && exec "$@"'
+    return [*_UNSHARE, "sh", "-c", enter, "sh", *command]
 
 
 def rerun_in_private_network() -> NoReturn:
     """Replace this process by the same command, in a network namespace of its own."""
-    enter = f'ip link set lo up && export {_NAMESPACE}="$(readlink /proc/self/ns/net)" && exec "$@"'
-    os.execvp("unshare", [*_UNSHARE, "sh", "-c", enter, "sh", sys.executable, *sys.orig_argv[1:]])
+    os.execvp("unshare", in_private_network([sys.executable, *sys.orig_argv[1:]]))
 
 
 def enter_private_network(needed: bool) -> None:
@@ -51,10 +65,10 @@ def enter_private_network(needed: bool) -> None:
         sys.exit(f"cannot shape or meter the link: {reason}. --wire-share 0 runs it unshaped.")
 
 
-def bytes_moved() -> int:
-    """Bytes that all ranks have sent so far, with TCP's own. Means nothing unless private."""
+def bytes_moved(interface: str = "lo") -> int:
+    """Bytes that have arrived so far, with TCP's own. Means nothing unless private."""
     rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
-    return next(int(counts.split()[0]) for name, _, counts in rows if name.strip() == "lo")
+    return next(int(counts.split()[0]) for name, _, counts in rows if name.strip() == interface)
 
 
 def set_rate(rate: float | None, group: dist.ProcessGroup) -> None:
@@ -64,7 +78,7 @@ def set_rate(rate: float | None, group: dist.ProcessGroup) -> None:
     dist.barrier(group)
     if group.rank() == 0:
         # Deleting a queue that is not there is an error, so there always is one first.
-        subprocess.run(_TBF.format(rate or _FASTEST_RATE).split(), check=True)
+        subprocess.run(shaping(rate or _FASTEST_RATE).split(), check=True)
         if rate is None:
             subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
     dist.barrier(group)
