@@ -10,6 +10,7 @@ from benchmarks.timing import Timing
 from seqweave import Pipeline, shard_sizes
 from seqweave.plan.orders import held_rows
 from seqweave.plan.pattern import Pattern
+from seqweave.plan.problem import Problem
 from seqweave.plan.rows import count
 from seqweave.plan.shards import Sharding
 
@@ -105,6 +106,10 @@ class Case:
             return Sharding(tuple(shard_sizes(self.tokens, ranks)))
         held = held_rows(self.order, self.tokens, ranks)
         return Sharding(tuple(map(count, held)), order=self.order)
+
+    def problem(self, ranks: int) -> Problem:
+        shards, widths = self.sharding(ranks), (self.head_dim,) * 3
+        return Problem(self.batch, self.heads, self.kv_heads, widths, shards, shards, self.pattern)
 
 
 @dataclass
