@@ -11,7 +11,18 @@ import torch
 
 pytest.importorskip("matplotlib")
 
-from benchmarks import link, measure, needs, peers, pipelines, suites, timeline, timing
+from benchmarks import (
+    link,
+    measure,
+    needs,
+    peers,
+    pipelines,
+    planning,
+    scaling,
+    suites,
+    timeline,
+    timing,
+)
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.serial import even_slices, sdpa, serial_attention
@@ -225,3 +236,16 @@ def test_sweep_is_seeded_and_reports_its_worst_case():
     fixed, peer = suites.suites(2, cases)["sweep"].targets(results)
     assert (fixed.value, fixed.met, peer.value, peer.met) == (1.2, False, 1.0, True)
     assert str(cases[1]) in fixed.name
+
+
+def test_scaling_charges_ulysses_for_the_network_and_a_window_for_little():
+    windowed = next(case for case in scaling.CASES if case.window)
+    _, (_, near_ulysses, _) = scaling.over_compute(windowed, 16, None)
+    chosen, (auto, ulysses, _) = scaling.over_compute(windowed, 16, 3e9)
+    assert chosen.row_groups > 1
+    assert 1 < auto < ulysses > near_ulysses
+
+
+def test_each_timed_batch_is_planned_anew():
+    planning.new_batches(ranks=8, count=3)
+    assert planning.cached_plan.cache_info()[:2] == (0, 3)  # hits and misses
