@@ -109,7 +109,8 @@ def sample_cases(seed: int, count: int, max_gflop: float, ranks: int) -> list[Ca
     rng = random.Random(seed)
     cases: list[Case] = []
     for _ in range(10_000 * count):
-        heads = rng.choice([1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24, 32, 40])
+        # Mostly the counts that models have, which the peers can also run.
+        heads = rng.choice([1, 2, 3, 5, 6, 9, 40, *[4, 8, 12, 16, 24, 32] * 3])
         divisors = [n for n in range(1, heads + 1) if heads % n == 0]
         tokens = 8 * round(188 * (4096 / 188) ** rng.random())  # 1,504 to 32,768
         masks = [

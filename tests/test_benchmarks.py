@@ -12,6 +12,7 @@ import torch
 pytest.importorskip("matplotlib")
 
 from benchmarks import (
+    flash_stand_in,
     link,
     measure,
     needs,
@@ -145,6 +146,28 @@ def test_every_way_to_compute_alone_does_the_same_work():
     case = replace(TINY, kv_heads=2, causal=True, documents=3)
     ours, plain = Workload(case, "backward", 0, 2, CPU).compute_steps()[0]
     torch.testing.assert_close(ours(), plain())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_stand_in_aligns_each_document_with_its_last_key(causal):
+    q, k, v, grad = (
+        torch.randn(tokens, heads, 8, dtype=torch.float64)
+        for tokens, heads in ((7, 4), (10, 2), (10, 2), (7, 4))
+    )
+    options = {
+        "cu_seqlens_q": torch.tensor([0, 2, 7]),
+        "cu_seqlens_k": torch.tensor([0, 5, 10]),
+        "causal": causal,
+        "softmax_scale": 8**-0.5,
+    }
+    out, lse, *_ = flash_stand_in._flash_attn_varlen_forward(q, k, v, **options)
+    grads = [torch.zeros_like(x) for x in (q, k, v)]
+    flash_stand_in._flash_attn_varlen_backward(grad, q, k, v, out, lse, *grads, **options)
+
+    mask = torch.block_diag(torch.ones(2, 5), torch.ones(5, 5)).tril(3 if causal else 10).bool()
+    expected = sdpa(*(x.requires_grad_()[None] for x in (q, k, v)), mask=mask)[0]
+    wanted = [expected, *torch.autograd.grad(expected, (q, k, v), grad)]
+    torch.testing.assert_close([out, *grads], wanted)
 
 
 def _measure_with_the_ring(group):
