@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth test-stand-in lint bench gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in lint bench profile gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.attention $(ARGS)
+
+profile: $(READY)
+	$(BIN)/python -m benchmarks.attention --nsys $(ARGS)
 
 # Offline: runs the checkout on the Python at hand, and installs nothing.
 gpu-check:

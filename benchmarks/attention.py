@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=positive, help="rounds (3, and more while they take under 2 s)")
     add("--no-peers", action="store_true", help="leave out the other libraries")
     add("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for JSON and plot")
-    add("--nsys", action="store_true", help="record the timed steps with Nsight Systems")
+    add("--nsys", action="store_true", help="profile the first case with Nsight Systems instead")
     add("--timeline", type=Path, metavar="FILE", help="draw the first case's timeline instead")
 
     add = parser.add_argument_group("the sweep suite").add_argument
@@ -120,13 +120,19 @@ def main() -> None:
         suite = suites(ranks, sample)[name]
     cases = [replace(case, peers=case.peers and not args.no_peers) for case in suite.cases]
     if args.nsys:
-        nsys.rerun_under_nsys(args.output / name)
+        nsys.require()
     if not on_gpus:
         link.enter_private_network(any(case.wire_share for case in cases))
     else:
         cases = [replace(case, wire_share=None) for case in cases]
     repeats, min_seconds = (args.repeats, 0.0) if args.repeats else (3, 2.0)
 
+    if args.nsys and not nsys.is_recording():  # Under nsys, no namespace could be entered.
+        nsys.rerun_and_report(args.output / name, on_gpus)
+        return
+    if args.nsys:
+        launch.run(nsys.record, ranks, cases[0], repeats)
+        return
     if args.timeline:
         traces = launch.run(timeline.record, ranks, cases[0], repeats)[0]
         if launch.is_leader():

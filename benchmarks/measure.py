@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import link, needs, nsys, peers
+from benchmarks import link, needs, peers
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import Step, Timing, fresh_group, interleave, largest, time_once
@@ -122,8 +122,7 @@ def _measure(
         plan = work.explain(own_group)
         predicted = largest(plan.predicted()[work.direction == "backward"].seconds, group, device)
         say("timing")
-        with nsys.captured():
-            timings = interleave(steps | limits, group, device, repeats, min_seconds)
+        timings = interleave(steps | limits, group, device, repeats, min_seconds)
         peaks = {
             # The profiler misses a buffer that one of gloo's threads is the last to let go of.
             name: largest(min(peak_bytes(step, device) for _ in range(3)), group, device)

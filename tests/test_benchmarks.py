@@ -16,6 +16,7 @@ from benchmarks import (
     link,
     measure,
     needs,
+    nsys,
     peers,
     pipelines,
     planning,
@@ -71,6 +72,29 @@ def test_a_missing_tool_is_named(args, tool, tmp_path):
     done = benchmark(*args, PATH=str(tmp_path))
     assert done.returncode == 1
     assert f"{tool} is not on PATH" in done.stderr
+
+
+def test_the_profiles_table():
+    ranges = [
+        ("forward:call", 40, 2),
+        ("forward:exchange", 16, 2),
+        ("forward:seqweave::attend 0", 18, 2),
+        ("forward:seqweave::attend 1", 14, 2),
+        ("forward:seqweave::pack in 0", 4, 2),
+        ("forward:seqweave::wait in 0", 3, 2),
+        (":seqweave::attend 0", 99, 1),
+    ]
+    stats = "".join(f"\n{ms}000000,{count},{name}" for name, ms, count in ranges)
+    lines = nsys.table("Total Time (ns),Instances,Range" + stats).splitlines()
+    assert dict(line.rsplit(None, 1) for line in lines) == {
+        "ms a call and rank": "forward",
+        "attend": "16.0",
+        "pack": "2.0",
+        "wait": "1.5",
+        "the whole call": "20.0",
+        "its exchange alone": "8.0",
+        "share of that hidden": "75%",
+    }
 
 
 def test_only_the_private_network_is_shaped(monkeypatch):
