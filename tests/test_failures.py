@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 import random
+import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqweave as sw
@@ -206,3 +209,82 @@ def from_two_threads(group):
 def test_two_threads_on_one_group(throwaway_ranks):
     for kind, message in itertools.chain(*throwaway_ranks(2).run(from_two_threads)):
         assert kind is sw.GroupLostError and "two threads" in message
+
+
+@quick_watcher
+def halving_twice_beside_a_slow_rank(group):
+    batch, q = 8, torch.ones(1, 3, 2, 8)
+    while True:
+        try:
+            with sw.fail_together(group):
+                if group.rank() == 0 and batch > 2:
+                    raise torch.OutOfMemoryError("injected")
+                time.sleep(0.7 * group.rank() * (batch == 8))
+                sw.attention(*[q.expand(batch, 3, 2, 8)] * 3, group, check=False, chunks=1)
+            return batch
+        except torch.OutOfMemoryError:
+            batch //= 2
+
+
+def test_each_failure_counts_from_a_groups_first_block(throwaway_ranks):
+    assert throwaway_ranks(2, group_timeout=8).run(halving_twice_beside_a_slow_rank) == [2, 2]
+
+
+@quick_watcher
+def failing_after_a_caught_refusal(group):
+    def step():
+        with sw.fail_together(group):
+            with pytest.raises(ValueError, match="disagree on shape"):
+                sw.all_reduce(torch.ones(1 + group.rank()), group)
+            if group.rank() == 1:
+                raise ZeroDivisionError("injected")
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(sw.all_reduce, torch.ones(1), group).result()
+
+    return outcome(step), int(sw.all_reduce(torch.ones(()), group))
+
+
+def test_a_failure_after_a_caught_refusal(ranks):
+    outcomes, sums = zip(*ranks(2).run(failing_after_a_caught_refusal), strict=True)
+    assert_failed_together({1: ZeroDivisionError}, outcomes)
+    assert sums == (2, 2)
+
+
+@quick_watcher
+def failing_on_a_mesh(world):
+    sequence = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "sequence"))["sequence"]
+    case = Case((4, 3), options={"chunks": 2})
+
+    def step():
+        with sw.fail_together(world), sw.fail_together(sequence):
+            run_on_rank(sequence.get_group(), case)
+
+    with failing_at(12 if world.rank() in (0, 3) else None, torch.OutOfMemoryError):
+        failed = outcome(step)
+    return issubclass(failed[0], torch.OutOfMemoryError), outcome(step)
+
+
+def test_failures_in_nested_groups(ranks):
+    assert ranks(4).run(failing_on_a_mesh) == [(True, (None, ""))] * 4
+
+
+def interrupted_while_waiting_for_the_end(group):
+    def step():
+        with sw.fail_together(group):
+            if group.rank() == 1:
+                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            else:
+                time.sleep(0.4)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return [outcome(step)[0], outcome(sw.all_reduce, torch.ones(1), group)[1]]
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+        assert sw.all_reduce(torch.ones(()), group) == 2
+
+
+def test_an_interrupt_that_comes_too_late_is_told_by_the_next_call(ranks):
+    kinds, messages = zip(*ranks(2).run(interrupted_while_waiting_for_the_end), strict=True)
+    assert kinds == (None, KeyboardInterrupt)
+    assert all("whether the last call was interrupted" in message for message in messages)

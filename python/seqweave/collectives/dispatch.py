@@ -13,7 +13,7 @@ from seqweave.group import Group, resolve_parallel
 def run(request: Request, x: Tensor, group: Group) -> Tensor:
     if is_watched():
         return ops.run(request, x, resolve_parallel(group))
-    return eager.start(request, x, resolve_parallel(group))._finish()
+    return eager.start(request, x, resolve_parallel(group), waits=True)._output
 
 
 def start(request: Request, x: Tensor, group: Group) -> Handle:

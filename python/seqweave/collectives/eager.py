@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
     @contextmanager
     def backward(self, move: Move, grad: Tensor) -> Iterator[None]:
-        """Around the start of a derivative's `move`."""
+        """Around a derivative's `move`."""
         if self.group is not None and self.number == GUARDED:
             guard_this_backward(self.group)
         if self.group is None or self.number < 0:
@@ -60,14 +60,18 @@ def is_differentiated(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
-def start(request: Request, x: Tensor, group: ProcessGroup | None) -> Handle:
+def start(request: Request, x: Tensor, group: ProcessGroup | None, waits: bool = False) -> Handle:
     needs_grad = is_differentiated(x)
     with guard(group, request.name, request.check):
         lengths = request.settle(x, needs_grad, group)
         move = request.move(x.shape, lengths, group)
         if needs_grad:
-            return _recorded(move, x, Call.just_settled(request, group))
-        return move.start(x.detach() if x.requires_grad else x, group)
+            handle = _recorded(move, x, Call.just_settled(request, group))
+        else:
+            handle = move.start(x.detach() if x.requires_grad else x, group)
+        if waits:
+            handle._finish()
+    return handle
 
 
 def _recorded(move: Move, x: Tensor, call: Call) -> Handle:
@@ -97,4 +101,4 @@ class _Collective(torch.autograd.Function):
 def _derivative(move: Move, x: Tensor, call: Call) -> Tensor:
     with call.backward(move, x):
         handle = _recorded(move, x, call) if is_differentiated(x) else move.start(x, call.group)
-    return handle._finish()
+        return handle._finish()

@@ -89,8 +89,7 @@ def _forward(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
         ticket = torch.tensor([Call.just_settled(request, group).number, *lengths], device="cpu")
         # An op's output must not be its input, as a broadcast's would be on the source.
         x = x.detach().clone() if request.name == "broadcast" else x.detach()
-        handle = request.move(x.shape, lengths, group).start(x, group)
-    return handle._finish(), ticket
+        return request.move(x.shape, lengths, group).start(x, group)._finish(), ticket
 
 
 @_forward.register_fake
@@ -116,8 +115,7 @@ def _backward(grad: Tensor, ticket: Tensor, shape: Shape, adjoint: bool, *flat: 
     number, *lengths = ticket.tolist()
     move = _derivative(_wrapped(request, shape).move(shape, tuple(lengths), group), adjoint)
     with Call(request.name, group, number).backward(move, grad):
-        handle = move.start(grad.detach(), group)
-    return handle._finish()
+        return move.start(grad.detach(), group)._finish()
 
 
 @_backward.register_fake

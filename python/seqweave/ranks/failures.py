@@ -4,7 +4,8 @@ import atexit
 import functools
 import threading
 import traceback
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import TracebackType
 
 import torch
@@ -13,32 +14,38 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
-from seqweave.ranks.agreement import confirm
+from seqweave.ranks.agreement import agree, agree_later, confirm
 from seqweave.ranks.errors import Failure
-from seqweave.ranks.peers import KNOWN, in_backward, peers_of
+from seqweave.ranks.peers import KNOWN, Peers, Stretch, Visitors, in_backward, peers_of
 
 WATCH_SECONDS = 0.5  # between looks at the store, while a stretch is open
 _UNGUARDED = nullcontext()
 _BACKWARD = "a backward pass"
 
 
-def fail_together(group: Group) -> AbstractContextManager[None]:
+@contextmanager
+def fail_together(group: Group) -> Iterator[None]:
     """If the block raises on one rank, it raises on all, and they can go on using `group`.
 
     That rank keeps its own exception, and the others get a `PeerError`. Every rank must enter the
     block. seqweave's own calls need none; it is for your code between them, backward included.
     """
     peers = resolve_parallel(group)
-    return _UNGUARDED if peers is None else _Guard(peers, "fail_together", spans_backward=True)
+    if peers is None:
+        yield
+        return
+    with _Guard(peers, "fail_together", Visitors.ANY):
+        between_graphs(agree)(peers, "fail_together", {})
+        yield
 
 
 def guard(
     group: ProcessGroup | None, operation: str, wanted: bool = True, spans_backward: bool = False
 ) -> AbstractContextManager[None]:
-    """`fail_together` for one of seqweave's own operations. It ends with a round of headers."""
+    """`fail_together` for one of seqweave's own operations, which begins with an agreement."""
     if group is None or not wanted or group.size() == 1:
         return _UNGUARDED
-    return _Guard(group, operation, spans_backward)
+    return _Guard(group, operation, Visitors.AUTOGRAD if spans_backward else Visitors.NONE)
 
 
 def is_guarded(group: ProcessGroup | None) -> bool:
@@ -54,15 +61,16 @@ def guard_this_backward(group: ProcessGroup) -> None:
 
 
 class _Guard:
-    def __init__(self, group: ProcessGroup, operation: str, spans_backward: bool) -> None:
+    def __init__(self, group: ProcessGroup, operation: str, visitors: Visitors) -> None:
         self._group = group
         self._operation = operation
-        self._spans_backward = spans_backward
+        self._visitors = visitors
 
     @between_graphs
     def __enter__(self) -> None:
         _start_watching()
-        peers_of(self._group).enter(self._spans_backward)
+        self._stretch = Stretch(self._visitors)
+        peers_of(self._group).enter(self._stretch)
 
     @between_graphs
     def __exit__(
@@ -79,13 +87,22 @@ class _Guard:
 
     def close(self, failure: Failure | None) -> None:
         peers = peers_of(self._group)
+        rounds = peers.unanimous_rounds
         try:
-            if failure is None:
-                confirm(self._group, f"the end of {self._operation}")
-            else:
+            if failure is not None:
                 peers.fail(failure)
+            elif self._stretch.is_over:
+                peers.raise_if_failed()
+            else:
+                confirm(self._group, f"the end of {self._operation}")
+        except BaseException as error:
+            if peers.unanimous_rounds == rounds:
+                peers.fail(Failure.of(error))
+            else:  # Too late: the others have left. A retry must not pair with their next call.
+                agree_later(self._group, "whether the last call was interrupted", lambda: True)
+            raise
         finally:
-            peers.leave()
+            peers.leave(self._stretch)
 
 
 class _BackwardGuard:
@@ -94,7 +111,7 @@ class _BackwardGuard:
     def __init__(self, group: ProcessGroup) -> None:
         self._guard: _Guard | None = None
         self._failed_allocations = _failed_allocations()
-        opened = _Guard(group, _BACKWARD, spans_backward=True)
+        opened = _Guard(group, _BACKWARD, Visitors.AUTOGRAD)
         opened.__enter__()
         self._guard = opened
 
@@ -126,7 +143,8 @@ def _start_watching() -> None:
 
     def watch() -> None:
         while not stop.wait(WATCH_SECONDS):
-            _answer_alarms()
+            with suppress(RuntimeError):  # A group may be added while they are listed.
+                _answer_alarms()
 
     thread = threading.Thread(target=watch, name="seqweave watcher", daemon=True)
     thread.start()
@@ -135,7 +153,13 @@ def _start_watching() -> None:
 
 
 def _answer_alarms() -> None:
-    # A store that has gone shows up in the rank's own calls, which can raise.
-    with suppress(Exception):
-        for peers in list(KNOWN.values()):
-            peers.answer_alarm()
+    for peers in list(KNOWN.values()):
+        # A store that has gone shows up in the rank's own calls, which can raise.
+        with suppress(RuntimeError):
+            if peers.has_alarm():  # A thread for each, as one group's answer may wait on another's.
+                threading.Thread(target=_answer, args=(peers,), daemon=True).start()
+
+
+def _answer(peers: Peers) -> None:
+    with suppress(Exception):  # The group is then lost, which the rank's next call will say.
+        peers.answer_alarm()

@@ -65,7 +65,7 @@ class Ledger:
         for at in range(min(positions), max(positions)):
             theirs = {r: known[r].get(str(at)) for r, last in enumerate(positions) if at < last}
             if None in theirs.values():
-                return "other code, such as DDP, had started collectives on it on some ranks only"
+                return "other code, such as DDP, had used it more on some ranks than on others"
             if at >= own:
                 missing.append(_counterpart(theirs, group))
         scratch = self._scratch(max((entry.scratch_bytes for entry in missing), default=0))

@@ -10,7 +10,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,20 +27,34 @@ _TWO_THREADS = "two threads using the group at once, whose calls may pair up wro
 Sequel = Callable[[SideGroup, list[Header]], Any]
 
 
-class Stretch(NamedTuple):
+class Visitors(Enum):
+    """Which threads, besides its own, may call seqweave inside a stretch."""
+
+    NONE = auto()
+    AUTOGRAD = auto()
+    ANY = auto()
+
+
+@dataclass
+class Stretch:
     """Code in which a failure on one rank is made known to all."""
 
-    thread: int
-    spans_backward: bool  # so that autograd's threads may work inside it
+    visitors: Visitors
+    thread: int = field(default_factory=threading.get_ident)
+    is_over: bool = False  # All ranks know that it has failed.
+
+    def refuses_this_thread(self) -> bool:
+        if self.thread == threading.get_ident() or self.visitors is Visitors.ANY:
+            return False
+        return self.visitors is Visitors.NONE or not in_backward()
 
 
 class Peers:
     def __init__(self, group: ProcessGroup) -> None:
         self.agreements = 0
+        self.unanimous_rounds = 0
         self.stretches: list[Stretch] = []
         self.late_fields: dict[str, Callable[[], object]] = {}  # for the next agreement
-        # All ranks are raising, and so need not be told.
-        self.all_raise = False
         self._group = weakref.ref(group)
         self._side: SideGroup | None = None
         self._ledgers: dict[str, Ledger] = {}
@@ -48,17 +64,17 @@ class Peers:
         self._lost: str | None = None
         self._has_two_threads = False
 
-    def enter(self, spans_backward: bool) -> None:
+    def enter(self, stretch: Stretch) -> None:
         # Before the lock, which the other thread might keep until its call is over.
-        for thread, is_span in self.stretches[-1:]:
-            self._has_two_threads |= thread != threading.get_ident() and not is_span
+        for last in self.stretches[-1:]:
+            self._has_two_threads |= last.visitors is Visitors.NONE and last.refuses_this_thread()
         with self._lock:
             self._check()
-            self.stretches.append(Stretch(threading.get_ident(), spans_backward))
+            self.stretches.append(stretch)
 
-    def leave(self) -> None:
+    def leave(self, stretch: Stretch) -> None:
         with self._lock:
-            self.stretches.pop()
+            self.stretches = [other for other in self.stretches if other is not stretch]
 
     def round(
         self, header: Header, if_unanimous: Sequel | None, otherwise: Sequel
@@ -67,27 +83,45 @@ class Peers:
         with self._lock:
             self._check()
             side = self._connected()
+            side.begin()
             try:
-                headers = side.gather_headers(header)
+                return self._conclude(side.gather_headers(header), if_unanimous, otherwise)
             except BaseException as error:
-                # An interrupt arrives just after the wait. It is harmless if nothing is to follow.
-                finished = side.last_headers()
-                if if_unanimous or not finished or not are_unanimous(finished):
-                    self._lose(Failure.of(error).text)
-                else:
-                    self._clear_ledgers()
+                if side.rounds_sent and self._unraised is None:
+                    self._after_break(error, has_sequel=if_unanimous is not None)
                 raise
-            if any(theirs.status == Status.FAILED for theirs in headers):
-                with self._all_or_nothing():
-                    self._recover(None)
-                self._raise_unraised()
-            self._clear_ledgers()
-            self.all_raise = not are_unanimous(headers)
-            sequel = otherwise if self.all_raise else if_unanimous
-            if sequel is None:
-                return headers, None
+            finally:
+                if self._unraised is not None:
+                    self._raise_unraised()
+
+    def _conclude(
+        self, headers: list[Header], if_unanimous: Sequel | None, otherwise: Sequel
+    ) -> tuple[list[Header], Any]:
+        side = self._connected()
+        if any(theirs.status == Status.FAILED for theirs in headers):
             with self._all_or_nothing():
-                return headers, sequel(side, headers)
+                self._recover(None)
+            if self._lost is not None:
+                raise group_lost(self._lost)
+            return headers, None
+        self._clear_ledgers()
+        if are_unanimous(headers):
+            self.unanimous_rounds += 1
+            return headers, if_unanimous and if_unanimous(side, headers)
+        # All will raise. The stretches that only some are in have nobody else to tell.
+        self._end_stretches(min(side.gather_json(len(self.stretches))))
+        return headers, otherwise(side, headers)
+
+    def _after_break(self, error: BaseException, has_sequel: bool) -> None:
+        """An interrupt mostly arrives after a wait, and is harmless if nothing was to follow."""
+        with suppress(RuntimeError):
+            if not has_sequel and self._lost is None and self._connected().rounds_sent == 1:
+                headers = self._connected().last_headers()
+                if are_unanimous(headers):
+                    self.unanimous_rounds += 1
+                    self._clear_ledgers()
+                    return
+        self._lose(Failure.of(error).text)
 
     def start(self, entry: Entry, buffer: Tensor, start: Callable[[], Any]) -> Any:
         with self._lock:
@@ -104,41 +138,47 @@ class Peers:
     def fail(self, failure: Failure) -> None:
         """Tell the peers. Whatever goes wrong in that, the caller raises its own exception."""
         with self._lock, suppress(Exception):
-            known = self.all_raise or self._unraised is not None
-            if self._lost is None and (failure.fatal or not known):
+            if self._lost is None and (failure.fatal or not self.stretches[-1].is_over):
                 side = self._connected()
                 with self._all_or_nothing():
                     side.store.set(self._alarm, "")
+                    side.begin()
                     side.gather_headers(Header(status=Status.FAILED))
                     self._recover(failure)
-            self._unraised, self.all_raise = None, True
+            self._unraised = None
+
+    def has_alarm(self) -> bool:
+        return self._may_answer() and self._connected().store.check([self._alarm])
 
     def answer_alarm(self) -> None:
-        """For the watching thread. A rank that is in a round of headers answers by itself."""
-        alarm, side = self._alarm, self._side
-        if side is None or not self.stretches or self._lost or not side.store.check([alarm]):
+        """For another thread. A rank that holds the lock may be answering by itself."""
+        if not self._lock.acquire(blocking=False):
             return
-        with self._lock, self._all_or_nothing():
-            if alarm == self._alarm and self.stretches and not self._lost:
-                side.gather_headers(Header())
-                self._recover(None)
+        try:
+            if self.has_alarm():
+                with self._all_or_nothing():
+                    self._connected().gather_headers(Header())
+                    self._recover(None)
+        finally:
+            self._lock.release()
+
+    def _may_answer(self) -> bool:
+        """Not while a failure is still to be raised, or two would count as one."""
+        is_running = any(not last.is_over for last in self.stretches[-1:])
+        return is_running and self._side is not None and not (self._lost or self._unraised)
 
     @property
     def _alarm(self) -> str:
         return f"alarm/{self._recoveries}"
 
     def _check(self) -> None:
-        for thread, is_span in self.stretches[-1:]:
-            if thread != threading.get_ident() and not (is_span and in_backward()):
-                self._has_two_threads = True
+        self._has_two_threads |= any(last.refuses_this_thread() for last in self.stretches[-1:])
         if self._has_two_threads:
             self.fail(Failure(_TWO_THREADS, fatal=True))
         if self._unraised is not None or self._lost is not None:
             self._raise_unraised()
-        self.all_raise = False
 
     def _raise_unraised(self) -> NoReturn:
-        self.all_raise = True
         try:
             raise self._unraised or group_lost(str(self._lost))
         finally:
@@ -148,8 +188,11 @@ class Peers:
         if self._side is None:
             group = self._group()
             assert group is not None
-            self.all_raise = True  # If connecting fails, there is no way to tell anyone.
-            self._side, self.all_raise = SideGroup(group), False
+            try:
+                self._side = SideGroup(group)
+            except BaseException:
+                self._end_stretches(0)  # There is no way to tell anyone.
+                raise
             self._ledgers = _ledgers(group)
             self._clear_ledgers()
         return self._side
@@ -157,12 +200,15 @@ class Peers:
     def _recover(self, own: Failure | None) -> None:
         side, group = self._connected(), self._group()
         assert group is not None
-        failures = [theirs and Failure(*theirs) for theirs in side.gather_json(own)]
+        reports = side.gather_json([own, len(self.stretches), self.agreements])
+        failures = [theirs and Failure(*theirs) for theirs, _, _ in reports]
         self._recoveries += 1
         self.late_fields.clear()
         self._unraised = peer_error(failures)
+        # The outer stretches are still running, and will fail in turn if nothing is caught.
+        self._end_stretches(min((depth for theirs, depth, _ in reports if theirs), default=1) - 1)
         # The ranks may have been stopped on different sides of an agreement.
-        self.agreements = max(side.gather_json(self.agreements))
+        self.agreements = max(agreements for _, _, agreements in reports)
         for ledger in dict.fromkeys(self._ledgers.values()):
             if obstacle := ledger.catch_up(group, side.gather_json):
                 side.gather_headers(Header())  # so that no rank is cut off before it knows why
@@ -171,6 +217,10 @@ class Peers:
         self._clear_ledgers()
         if any(failure and failure.fatal for failure in failures):
             self._lost, self._unraised = quoted(failures), None
+
+    def _end_stretches(self, kept: int) -> None:
+        for stretch in self.stretches[max(kept, 0) :]:
+            stretch.is_over = True
 
     def _clear_ledgers(self) -> None:
         for ledger in self._ledgers.values():

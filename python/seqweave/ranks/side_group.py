@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from datetime import timedelta
 from enum import IntEnum
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -54,27 +55,30 @@ class SideGroup:
         # Kept between rounds: making tensors would cost as much as the rest of the host's work.
         self._sent, self._received = (bytearray(_HEADER.size * self._size) for _ in range(2))
         self._tensors = _as_tensor(self._received), _as_tensor(self._sent)
-        self._work: Any = None
+        self._works: list[Any] = []  # one for each round since `begin`
+
+    def begin(self) -> None:
+        self._works.clear()
+
+    @property
+    def rounds_sent(self) -> int:
+        return len(self._works)
 
     def gather_headers(self, header: Header) -> list[Header]:
-        self._work = None
         if self._options._timeout != self._timeout:
             self._timeout = self._options._timeout
             self._gloo._set_default_timeout(self._timeout)
         digest, status, lengths = header
         padding = [0] * (MAX_LENGTHS - len(lengths))
         self._sent[:] = _HEADER.pack(digest, status, len(lengths), *lengths, *padding) * self._size
-        # An all-to-all is one hop, where gloo's all-gather goes round a ring.
-        self._work = self._gloo.alltoall_base(*self._tensors, [], [])
-        self._work.wait()
-        return self._headers()
+        # An all-to-all is one hop, where gloo's all-gather goes round a ring. Started and stored
+        # from C, so that no interrupt falls between the two.
+        self._works.extend(starmap(self._gloo.alltoall_base, [(*self._tensors, [], [])]))
+        return self.last_headers()
 
-    def last_headers(self) -> list[Header] | None:
-        """Those of a round that an interrupt kept from returning, if it went through."""
-        with contextlib.suppress(RuntimeError):
-            if self._work is not None and self._work.wait():
-                return self._headers()
-        return None
+    def last_headers(self) -> list[Header]:
+        self._works[-1].wait()
+        return [Header(h[0], h[1], h[3 : 3 + h[2]]) for h in _HEADER.iter_unpack(self._received)]
 
     def gather_json(self, value: Any) -> list[Any]:
         """Only for ranks that a round of headers has shown to be at the same point."""
@@ -89,9 +93,6 @@ class SideGroup:
 
     def disconnect(self) -> None:
         disconnect(self._gloo)
-
-    def _headers(self) -> list[Header]:
-        return [Header(h[0], h[1], h[3 : 3 + h[2]]) for h in _HEADER.iter_unpack(self._received)]
 
 
 def disconnect(backend: Any) -> None:
