@@ -84,6 +84,11 @@ def _chained(op: OpOverload) -> Any:
     return lower
 
 
+def has_symbols(example: torch.Tensor) -> bool:
+    """For a fake: whether a compiler asks. A bare `FakeTensorMode` needs plain numbers."""
+    return isinstance(example, FakeTensor) and example.fake_mode.shape_env is not None
+
+
 def run_time_sizes(example: torch.Tensor, count: int, least: int = 0) -> Sequence[Any]:
     """For a fake: sizes that only the real op will know, such as a peer's length.
 

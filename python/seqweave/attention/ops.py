@@ -204,10 +204,16 @@ def _nothing_saved(q: Tensor, sizes: Sequence[Any] = (0, 0)) -> tuple[Tensor, Te
 
 @_forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    compiling.keep_order()
     dtype, _, needs_grad = arguments[-3:]
-    sizes = compiling.run_time_sizes(q, 2, least=ALIGNMENT) if any(needs_grad) else (0, 0)
-    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=dtype), *_nothing_saved(q, sizes)
+    out = q.new_empty(*q.shape[:-1], v.shape[-1], dtype=dtype)
+    compiling.keep_order()
+    if not any(needs_grad):
+        return out, *_nothing_saved(q)
+    if compiling.has_symbols(q):
+        return out, *_nothing_saved(q, compiling.run_time_sizes(q, 2, least=ALIGNMENT))
+    # For memory estimators: what an even division keeps, with its fp32 log-sum-exp.
+    kept = sum(x.numel() for x in (q, k, v, out)) * dtype.itemsize + 4 * q.shape[:-1].numel()
+    return out, *_nothing_saved(q, (kept, 0))
 
 
 @torch.library.custom_op("seqweave::attention_backward", mutates_args=(), tags=compiling.TAGS)
