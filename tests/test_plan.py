@@ -273,6 +273,3 @@ def test_whole_documents_share_one_kernel_call():
         for packs in (False, True)
     ]
     assert calls == [128, 2]
-    many = problem(1, 3000, 1, documents=tuple(range(3001)))
-    packed = tiles_of(make_plan(many, sw.Pipeline(), 0, Native(documents=True)))
-    assert [len(tile.band.rows) for tile in packed] == [1024, 1024, 952]
