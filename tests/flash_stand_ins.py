@@ -1,50 +1,63 @@
-"""CPU stand-ins with the signatures and conventions of FlashAttention 2 and 3 and SageAttention."""
+"""CPU stand-ins with the signatures and conventions of FlashAttention and SageAttention."""
 
 import types
+from unittest import mock
 
 import torch
 
+from attention_cases import assert_matches, run_on_rank
+from seqweave.attention.kernels import libraries
 
-def _scores(q, k, scale, causal, left, right, boundaries=None):
+
+def _scores(q, k, scale, causal, left, right, pieces=None):
     """The diagonal is aligned to the bottom right, and a window as long as the keys is dropped."""
-    rows, keys = q.shape[1], k.shape[1]
-    left, right = (-1 if side >= keys else side for side in (left, right))
+    row_edges, key_edges = pieces or (torch.tensor([0, x.shape[1]]) for x in (q, k))
+    longest = int(key_edges.diff().max())
+    left, right = (-1 if side >= longest else side for side in (left, right))
     right = 0 if causal else right
     if max(left, right) >= 0:
-        left, right = (keys if side < 0 else side for side in (left, right))
-    distance = torch.arange(keys) - torch.arange(rows)[:, None] - (keys - rows)
+        left, right = (longest if side < 0 else side for side in (left, right))
+    rows, keys = torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1])
+    of_row = torch.bucketize(rows, row_edges, right=True)
+    of_key = torch.bucketize(keys, key_edges, right=True)
+    distance = (keys - key_edges[of_key]) - (rows - row_edges[of_row])
     hidden = ((distance < -left) & (left >= 0)) | ((distance > right) & (right >= 0))
-    if boundaries is not None:
-        document = torch.bucketize(torch.arange(rows), boundaries, right=True)
-        hidden = hidden | (document[:, None] != document)
+    q, k = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k))
     scores = torch.einsum("bihd,bjhd->bhij", q, _repeat(k, q)) * scale
-    return scores.masked_fill(hidden, -torch.inf)
+    return scores.masked_fill(hidden | (of_row != of_key), -torch.inf)
 
 
 def _repeat(x, q):
     return x.repeat_interleave(q.shape[2] // x.shape[2], dim=2)
 
 
-def _boundaries(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
-    assert q.dim() == 3 and cu_seqlens_q.dtype == torch.int32 and cu_seqlens_q is cu_seqlens_k
-    assert (cu_seqlens_q[0], cu_seqlens_q[-1]) == (0, len(q))
-    assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
-    return cu_seqlens_q
+def _pieces(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
+    assert len(cu_seqlens_q) == len(cu_seqlens_k)
+    assert max_seqlen_q > 1, "the route for decoding ignores cu_seqlens_q"
+    for x, edges, longest in (q, cu_seqlens_q, max_seqlen_q), (k, cu_seqlens_k, max_seqlen_k):
+        assert x.dim() == 3 and edges.dtype == torch.int32 and (edges[0], edges[-1]) == (0, len(x))
+        assert 0 <= edges.diff().min() <= edges.diff().max() <= longest
+    return cu_seqlens_q, cu_seqlens_k
 
 
 def _forward(q, k, v, *visibility, **packed):
     if packed:
-        out, lse = _forward(q[None], k[None], v[None], *visibility, _boundaries(q, **packed))
+        out, lse = _forward(q[None], k[None], v[None], *visibility, _pieces(q, k, **packed))
         return out[0], lse[0]
     assert q.shape[3] == v.shape[3] and q.shape[3] % 8 == 0
     scores = _scores(q, k, *visibility)
-    return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), _repeat(v, q)), scores.logsumexp(-1)
+    lse = scores.logsumexp(-1)
+    blind = lse == -torch.inf
+    weights = scores.softmax(-1).masked_fill(blind[..., None], 0).to(v.dtype)
+    return torch.einsum("bhij,bjhd->bihd", weights, _repeat(v, q)), lse.masked_fill(
+        blind, torch.inf
+    )
 
 
 def _backward(tensors, *visibility, **packed):
     if packed:
-        return _backward([x[None] for x in tensors], *visibility, _boundaries(tensors[1], **packed))
-    dout, *inputs, out, lse = tensors[:6]
+        return _backward([x[None] for x in tensors], *visibility, _pieces(*tensors[1:3], **packed))
+    dout, *inputs, out, lse = (x.to(tensors[5].dtype) for x in tensors[:6])
     inputs = q, k, v = [x.detach().requires_grad_() for x in inputs]
     with torch.enable_grad():
         weights = (_scores(q, k, *visibility) - lse[..., None]).exp()
@@ -70,16 +83,41 @@ def _flash2_backward(
 
 
 def _flash3_forward(
-    q, k, v, *, softmax_scale, is_causal, window_size_left, window_size_right, num_splits, **packed
+    q, k, v, *, softmax_scale, is_causal, window_size_left, window_size_right, num_splits,
+    sm_margin, **packed,
 ):  # fmt: skip
     visibility = softmax_scale, is_causal, window_size_left, window_size_right
     return *_forward(q, k, v, *visibility, **packed), torch.empty(0), torch.empty(0)
 
 
 def _flash3_backward(
-    *tensors, softmax_scale, is_causal, window_size_left, window_size_right, deterministic, **packed
+    *tensors, softmax_scale, is_causal, window_size_left, window_size_right, deterministic,
+    sm_margin, **packed,
 ):  # fmt: skip
     _backward(tensors, softmax_scale, is_causal, window_size_left, window_size_right, **packed)
+
+
+def _open_as_none(*sides):
+    assert all(side is None or side >= 0 for side in sides)
+    return (-1 if side is None else side for side in sides)
+
+
+def _flash4_forward(
+    q, k, v, *, softmax_scale, causal, window_size_left, window_size_right, return_lse, **packed
+):  # fmt: skip
+    window = _open_as_none(window_size_left, window_size_right)
+    out, lse = _forward(q, k, v, softmax_scale, causal, *window, **packed)
+    return out, lse if return_lse else None, None, None, None
+
+
+def _flash4_backward(
+    q, k, v, out, dout, lse, *, softmax_scale, causal, window_size_left, window_size_right,
+    deterministic, **packed,
+):  # fmt: skip
+    window = _open_as_none(window_size_left, window_size_right)
+    grads = tuple(map(torch.empty_like, (q, k, v)))
+    _backward((dout, q, k, v, out, lse, *grads), softmax_scale, causal, *window, **packed)
+    return grads
 
 
 def _sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None):
@@ -96,5 +134,21 @@ MODULES = {
         _flash_attn_varlen_forward=_flash2_forward,
         _flash_attn_varlen_backward=_flash2_backward,
     ),
+    "flash_attn.cute.interface": types.SimpleNamespace(
+        _flash_attn_fwd=_flash4_forward, _flash_attn_bwd=_flash4_backward
+    ),
     "sageattention": types.SimpleNamespace(sageattn=_sageattn),
 }
+
+
+def with_stand_ins(group, cases, run=run_on_rank):
+    with (
+        mock.patch.object(libraries, "import_module", MODULES.get),
+        mock.patch.object(torch.ops, "flash_attn_3", FLASH3_OPERATORS),
+    ):
+        return [run(group, case) for case in cases]
+
+
+def check_with_stand_ins(pool, *cases, run=run_on_rank, tolerance=1e-9):
+    for case, *results in zip(cases, *pool.run(with_stand_ins, cases, run), strict=True):
+        assert_matches(case, results, tolerance)

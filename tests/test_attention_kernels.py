@@ -1,6 +1,7 @@
 """`kernel=`: callables, declared kernels, the libraries' adapters and the SDPA operators."""
 
 import functools
+import itertools
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import flash_stand_ins
 import seqweave as sw
 from attention_cases import Case, assert_matches, check, dense_attention, random_case, run_on_rank
+from flash_stand_ins import check_with_stand_ins, with_stand_ins
 from seqweave.attention.kernels import libraries, sdpa
 from seqweave.attention.kernels.base import Documents
 from seqweave.attention.kernels.blockwise import Blockwise
@@ -83,27 +85,14 @@ def test_a_declared_kernel(ranks):
         run_on_rank(None, replace(one_rank, mask_shape=(5, 5)).but(dropout_p=0.1))
 
 
-def with_stand_ins(group, cases):
-    with (
-        mock.patch.object(libraries, "import_module", flash_stand_ins.MODULES.get),
-        mock.patch.object(torch.ops, "flash_attn_3", flash_stand_ins.FLASH3_OPERATORS),
-    ):
-        return [run_on_rank(group, case) for case in cases]
-
-
-def check_with_stand_ins(pool, *cases):
-    for case, *results in zip(cases, *pool.run(with_stand_ins, cases), strict=True):
-        assert_matches(case, results)
-
-
-@pytest.mark.parametrize("name", ["flash2", "flash3"])
+@pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])
 def test_flash_adapters(ranks, name):
     cases = [replace(random_case(seed, 2), mask_shape=None).but(kernel=name) for seed in range(60)]
     tall = Case((9, 8), key_sizes=(2, 1)).but(kernel=name)
     check_with_stand_ins(ranks(2), *cases, tall.but(is_causal=True), tall.but(window=(15, None)))
 
 
-@pytest.mark.parametrize("name", ["flash2", "flash3"])
+@pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])
 def test_flash_adapters_on_packed_documents(ranks, name):
     case = Case((11, 9), heads=3, kv_heads=1, width=6, sinks=True)
     case = case.but(kernel=name, cu_seqlens=[0, 1, 4, 4, 7, 13, 15, 18, 20])
@@ -113,10 +102,29 @@ def test_flash_adapters_on_packed_documents(ranks, name):
         {"window": (2, 0)},
         {"window": (1, None)},
         {"window": (1, 1)},
+        {"window": (None, 2)},
+        {"window": (0, 5)},
     )
     pipelines = 1, sw.Pipeline(2, share_heads=True, first=1, last=2)
     cases = (case.but(**pattern, chunks=chunks) for pattern in patterns for chunks in pipelines)
     check_with_stand_ins(ranks(2), *cases)
+
+
+def margins(group, case):
+    operators = flash_stand_ins.FLASH3_OPERATORS
+    with (
+        mock.patch.object(operators, "fwd", wraps=operators.fwd) as forward,
+        mock.patch.object(operators, "bwd", wraps=operators.bwd) as backward,
+    ):
+        run_on_rank(group, case)
+    return {call.kwargs["sm_margin"] for call in forward.mock_calls + backward.mock_calls}
+
+
+def test_flash3_leaves_multiprocessors_only_beside_a_transfer(ranks):
+    cases = [Case((4, 3)).but(kernel="flash3", chunks=chunks) for chunks in (1, 2)]
+    spare = libraries.FlashAttention3.spare_multiprocessors
+    assert ranks(2).run(with_stand_ins, cases, margins) == [[{0}, {spare}]] * 2
+    assert with_stand_ins(None, [replace(cases[1], sizes=(7,))], margins) == [{0}]
 
 
 def test_sage_adapter(ranks):
@@ -165,6 +173,21 @@ def test_cuda_flash_accepts_packed_documents():
     result = sdpa.FLASH.forward(q, q, q, options)
     assert (result.out.shape, result.lse.shape) == (q.shape, (1, 4, 40))
     assert sdpa.FLASH.backward(q, q, q, q, result, options)[0].shape == q.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_packs_and_key_masks_on_cuda(cuda_ranks, dtype):
+    case = Case((301, 211), 4, 2, width=64, dtype=dtype, device="cuda", seed=2)
+    edges = [*range(0, 512, 37), 512]
+    patterns = (
+        {"is_causal": True},
+        {"cu_seqlens": edges, "window": (5, 9)},
+        {"blocks": [(a, b, 0, b) for a, b in itertools.pairwise(edges)]},
+    )
+    masked = replace(case, mask_shape=(512,))
+    cases = [x.but(**pattern) for x in (case, masked) for pattern in patterns]
+    check(cuda_ranks(2), *cases, tolerance=0.02 if dtype == torch.float16 else 0.1)
 
 
 def under_sdpa_backend(group, case, backend, name):

@@ -1,6 +1,7 @@
 """Launches and cuDNN graphs of attention, as one rank of 8. As a script, it prints both tables."""
 
 import contextlib
+import itertools
 import random
 from typing import NamedTuple
 
@@ -78,26 +79,35 @@ def table_of_calls(count=1000):
     """The arguments of `warm_call`, by the name of the row."""
     packed = {"cu_seqlens": documents(count)}
     causal = packed | {"is_causal": True}
+    spans = list(itertools.pairwise(documents(count)))
+    images = [(0, TOKENS, 0, TOKENS, True), *((*x, *x) for x in spans[::2])]
     return {
         "causal": {"is_causal": True},
+        "a key mask": {"attn_mask": key_mask()},
         f"{count:,} causal documents": causal,
         "the documents, with a two-sided window of 64": packed | {"window": (64, 64)},
         "the causal documents, with a key mask": causal | {"attn_mask": key_mask()},
         "the causal documents, while a CUDA graph is captured": causal | {"capture": True},
         "a window of 1,024 with a key mask": {"window": (1023, 0), "attn_mask": key_mask()},
+        f"chunked attention, {count:,} chunks": {"blocks": [(*x, *x, True) for x in spans]},
+        f"block-causal, {count:,} frames": {"blocks": [(a, b, 0, b) for a, b in spans]},
+        f"{count // 2:,} images in causal text": {"blocks": images},
     }
 
 
 def main():
     with lone_rank() as group:
-        print("| Call | Launches, forward / backward |\n|---|---|")
-        for name, options in table_of_calls().items():
-            forward, backward = warm_call(group, check=False, **options)
-            print(f"| {name} | {forward.launches:,} / {backward.launches:,} |", flush=True)
+        print("| Call | Launches, forward / backward | With ten times as many |\n|---|---|---|")
+        for (name, few), many in zip(
+            table_of_calls().items(), table_of_calls(10_000).values(), strict=True
+        ):
+            calls = (warm_call(group, check=False, **options) for options in (few, many))
+            cells = (f"{x.forward.launches:,} / {x.backward.launches:,}" for x in calls)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
         lengths = random.Random(1).sample(range(8192, 65536), 50)
         print("\n| 50 lengths | cuDNN graphs |\n|---|---|")
         print(f"| plain SDPA | {cudnn_graphs(None, lengths)} |")
-        for chunks in "auto", 1, 8:
+        for chunks in "auto", 1, 8, sw.Pipeline(2, row_groups=8, balance=1):
             print(f"| chunks={chunks!r} | {cudnn_graphs(group, lengths, chunks=chunks)} |")
 
 

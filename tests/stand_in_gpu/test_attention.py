@@ -1,5 +1,7 @@
 """What attention asks of CUDA and NCCL."""
 
+import itertools
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqweave as sw
 from attention_cases import Case, random_case, run_on_rank
+from seqweave.attention.kernels import uploads
 from stand_in_gpu import Trace, assert_paired, launches, lone_rank, reading_as, record
 
 pytestmark = pytest.mark.stand_in
@@ -21,7 +24,24 @@ PATTERNS = {
     "window": lambda: {"window": (1023, 0)},
     "documents": lambda: {"is_causal": True, "cu_seqlens": launches.documents(20, TOKENS)},
     "key mask": lambda: {"attn_mask": launches.key_mask(TOKENS)},
+    "full": dict,
+    "documents, a window and a key mask": lambda: {
+        "cu_seqlens": launches.documents(100, TOKENS),
+        "window": (64, 64),
+        "attn_mask": launches.key_mask(TOKENS),
+    },
+    "blocks": lambda: {"blocks": [(a, a + 128, 0, a + 128) for a in range(0, TOKENS, 128)]},
+    "a mask for each row": lambda: {"attn_mask": launches.key_mask(TOKENS).repeat(1, 1, TOKENS, 1)},
+    "sinks and dropout": lambda: {"sinks": torch.zeros(32, device="cuda"), "dropout_p": 0.1},
 }
+DIVISIONS = {
+    "auto": "auto",
+    "heads in parts": sw.Pipeline(2, first=1, last=1),
+    "grid": sw.Pipeline(2, share_heads=True, row_groups=2, balance=1),
+    "rows": sw.Pipeline(2, row_groups=8),
+    "rows, with work lent": sw.Pipeline(2, share_heads=True, row_groups=8, balance=1),
+}
+ORDERS = None, "zigzag", sw.Order([TOKENS // 16] * 16, [*range(8)] * 2)
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -57,11 +77,18 @@ def warm_call(group, **options):
     return launches.warm_call(group, launches.inputs(TOKENS // group.size()), **options)
 
 
-@pytest.mark.parametrize("check", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_a_warm_call_never_waits_for_the_device(group, pattern, check):
-    for trace in warm_call(group, check=check, **PATTERNS[pattern]()):
-        assert any(call.is_attention for call in trace) and not trace.of("sync")
+def test_a_warm_call_never_waits_for_the_device(group, pattern):
+    options = PATTERNS[pattern]()
+    for index, (division, order) in enumerate(itertools.product(DIVISIONS, ORDERS)):
+        choices = {"chunks": DIVISIONS[division], "order": order, "check": index % 2 == 0}
+        for trace in warm_call(group, **choices, **options):
+            assert any(call.is_attention for call in trace) and not trace.of("sync"), choices
+
+
+def test_some_of_those_divisions_fetch_keys_again(group):
+    plan = sw.explain(*launches.inputs(TOKENS // 8), group, chunks=DIVISIONS["rows"])
+    assert "keys fetched again" in str(plan)
 
 
 def wait_if_behind(x):
@@ -114,13 +141,64 @@ def test_a_transfer_runs_beside_every_chunk(group):
         assert not trace.in_flight()
 
 
-def test_a_causal_call_takes_few_launches(group):
-    assert all(0 < trace.launches <= 150 for trace in launches.warm_call(group, is_causal=True))
+@pytest.mark.parametrize("row", range(10))
+def test_launches_are_few_and_do_not_grow(group, row):
+    def counts(count, **choices):
+        options = [*launches.table_of_calls(count).values()][row]
+        return [x.launches for x in launches.warm_call(group, check=False, **options, **choices)]
+
+    before, after = counts(1000), counts(10_000)
+    assert 0 < min(before) <= max(before + after) <= 150
+    if row >= 7:  # Smaller blocks may get another division, and 10,000 pass the limit on padding.
+        before, after = counts(300, chunks=2), counts(3000, chunks=2)
+    assert all(b <= a for a, b in zip(before, after, strict=True)), (before, after)
 
 
-def test_one_chunk_builds_as_many_cudnn_graphs_as_sdpa(group):
+def test_boundaries_are_uploaded_once_and_outlive_a_capture(group):
+    options = {"cu_seqlens": launches.documents(77, TOKENS), "chunks": 1, "check": False}
+    uploads._recent.clear()
+    warm_call(group, capture=True, **options)
+    (upload,) = uploads._recent.values()
+    table = weakref.ref(upload.table)
+    del upload
+    uploads._recent.clear()
+    assert table() is not None
+
+    def copies():
+        with record() as trace:
+            sw.attention(*launches.inputs(TOKENS // 8), group, **options)
+        return [call.nbytes for call in trace.of("copy")].count(4 * 78)
+
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert copies() == 1
+    assert [copies(), copies()] == [1, 0], "the captured copy has not run"
+
+
+@pytest.mark.parametrize(
+    "chunks", [1, 3, 8, sw.Pipeline(3, taper=True), *DIVISIONS.values()], ids=str
+)
+def test_lengths_build_at_most_twice_the_cudnn_graphs_of_sdpa(group, chunks):
     count = partial(launches.cudnn_graphs, lengths=[8200, 9001, 8200])
-    assert count(group, chunks=1) == count(None) == 4
+    assert count(None) == 4
+    assert 4 <= count(group, chunks=chunks) <= (4 if chunks == 1 else 8)
+
+
+def test_key_masks_blocks_and_unequal_widths_reach_cudnn(group):
+    def on_cudnn(passes):
+        return all(len(trace.cudnn_graphs) == len(trace.overlaps()) == 1 for trace in passes)
+
+    assert on_cudnn(warm_call(group, attn_mask=launches.key_mask(TOKENS), chunks=1))
+    images = [(0, TOKENS, 0, TOKENS, True), *((a, a + 9, a, a + 9) for a in range(0, TOKENS, 99))]
+    assert all(trace.cudnn_graphs for trace in warm_call(group, blocks=images, chunks=1))
+    q, k, _ = launches.inputs(1024, kv_heads=32, width=192)
+    passes = launches.warm_call(group, [q, k, launches.inputs(1024, kv_heads=32)[2]], chunks=1)
+    assert on_cudnn(passes) and ", 128)" in passes.forward.cudnn_graphs.pop()
+
+
+@pytest.mark.parametrize(("width", "scale"), [(256, None), (128, 0.0)])
+def test_a_key_mask_that_no_channel_can_hold_stays_a_bias(group, width, scale):
+    options = {"attn_mask": launches.key_mask(TOKENS), "window": (9, 0), "scale": scale}
+    assert "efficient" in str(sw.explain(*launches.inputs(1024, width=width), group, **options))
 
 
 def reading_ranks_number(group, case):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention import norm_rope
 from seqweave.attention.kernels.base import Kernel
-from seqweave.attention.kernels.choice import demands, named_kernel, refuse_unsupported
+from seqweave.attention.kernels.choice import demands, named_kernel, packs_with, refuse_unsupported
+from seqweave.attention.kernels.key_masks import LEAST_SCALE
 from seqweave.attention.kernels.plain import PlainKernel
-from seqweave.attention.kernels.sdpa import FLASH, MATH, default_kernel
-from seqweave.attention.masks import four_dimensional
+from seqweave.attention.kernels.sdpa import FLASH, MASKED_FLASH, MATH, Mixed, default_kernel
+from seqweave.attention.masks import four_dimensional, varies_along
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
 from seqweave.checksum import checksum
@@ -22,6 +23,7 @@ from seqweave.plan import cost, search
 from seqweave.plan.bands import Native
 from seqweave.plan.blocks import MaskBlock
 from seqweave.plan.orders import check_sizes
+from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
 from seqweave.plan.shards import Sharding
@@ -119,7 +121,9 @@ def prepare(
     if repeatable:
         needs |= {"backward", "mask_grad"} if _is_additive(mask) else {"backward"}
     exact_mask = mask is None or mask.dtype in (torch.bool, dtype) or context.autocast
-    kernel = named or default_kernel(q, v, dtype, exact_mask, needs, problem.keys.total)
+    scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
+    hides_keys = _is_boolean(mask) and not varies_along(mask)[1] and scale >= LEAST_SCALE
+    kernel = named or default_kernel(q, v, dtype, exact_mask, hides_keys, needs, problem.keys.total)
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
@@ -127,8 +131,8 @@ def prepare(
     machine = partial(machine_of, group, q.device, dtype, repeatable)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
     native = _native(kernel, mask, context.needs_grad.attn_mask)
-    # A graph would replay the upload of the documents' boundaries from freed memory.
-    native = native._replace(documents=False) if is_capturing() else native
+    if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
+        native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     return Call(
@@ -142,7 +146,7 @@ def prepare(
         dtype,
         wire_dtype,
         (q.dtype, k.dtype, v.dtype),
-        q.shape[3] ** -0.5 if options.scale is None else options.scale,
+        scale,
         options.dropout_p,
         context.needs_grad,
         options.check,
@@ -170,6 +174,10 @@ def _agree(
     return all_lengths
 
 
+def _is_boolean(mask: Tensor | None) -> TypeGuard[Tensor]:
+    return mask is not None and mask.dtype == torch.bool
+
+
 def _is_additive(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype != torch.bool
 
@@ -177,21 +185,16 @@ def _is_additive(mask: Tensor | None) -> bool:
 def _native(kernel: Kernel, mask: Tensor | None, is_learned: bool = False) -> Native:
     # Where a huge finite bias hides all of a tile's keys, its log-sum-exp cannot be merged: it
     # loses the keys' count.
-    rows, keys = (False, False) if mask is None else _varies_along(mask)
+    _, rows, keys = (False, False, False) if mask is None else varies_along(mask)
     converts_strips = rows and "row_ranges" in kernel.abilities
+    packs = packs_with(kernel, mask)
     return Native(
         windows="window" in kernel.abilities,
-        documents=mask is None or (keys and not rows and not is_learned),
+        documents=packs or mask is None or (keys and not rows and not is_learned),
         merges="row_ranges" in kernel.abilities and not _is_additive(mask),
         most_rows=MASK_STRIP_ROWS[cast(Tensor, mask).is_cpu] if converts_strips else None,
+        bands=packs and {"packed_bands", "window", "row_ranges"} <= kernel.abilities,
     )
-
-
-def _varies_along(mask: Tensor) -> tuple[bool, bool]:
-    """Whether it holds a value for each row, and for each key."""
-    mask = four_dimensional(mask)
-    rows, keys = (mask.shape[dim] > 1 and mask.stride(dim) != 0 for dim in (-2, -1))
-    return rows, keys
 
 
 def _setting(
@@ -203,7 +206,11 @@ def _setting(
 ) -> cost.Setting:
     """From agreed values only: ranks may run different SDPA operators, so the usual is assumed."""
     mask, item_bytes = inputs.attn_mask, dtype.itemsize
-    usual = FLASH if inputs.q.is_cuda and item_bytes == 2 and mask is None else MATH
+    usual: Kernel = MATH
+    if inputs.q.is_cuda and item_bytes == 2 and mask is None:
+        usual = FLASH
+    elif inputs.q.is_cuda and item_bytes == 2 and _is_boolean(mask):
+        usual = MASKED_FLASH if four_dimensional(mask).shape[-2] == 1 else MATH
     kernel = named or usual
     native = _native(kernel, mask)._replace(most_rows=None)  # which follows this rank's strides
     return cost.Setting(
@@ -212,7 +219,7 @@ def _setting(
         training,
         may_cut_rows="row_ranges" in kernel.abilities,
         may_cut_keys=native.merges,
-        native=native._replace(documents="packed_documents" in kernel.abilities and mask is None),
+        native=native._replace(documents=packs_with(kernel, mask)),
     )
 
 

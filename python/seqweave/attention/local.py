@@ -1,23 +1,22 @@
 """Runs the kernel on one tile, and makes up for what the kernel cannot do itself."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from seqweave.attention.call import Call
 from seqweave.attention.exchange import at_least_fp32
 from seqweave.attention.kernels.base import (
-    Documents,
     Gradients,
     Kernel,
     KernelOptions,
     KernelResult,
 )
 from seqweave.attention.kernels.blockwise import Blockwise
-from seqweave.attention.kernels.documents import DocumentBatches, upload
-from seqweave.attention.kernels.sdpa import MATH
-from seqweave.attention.masks import TileMasks, blind_rows
+from seqweave.attention.kernels.choice import hides_in_keys, packs_with
+from seqweave.attention.kernels.documents import DocumentBatches, packed
+from seqweave.attention.kernels.sdpa import MATH, Mixed
+from seqweave.attention.masks import TileMasks, blind_rows, varies_along
+from seqweave.attention.roles import cudnn_tiles, overlapped_tiles
 from seqweave.plan.tiles import Tile
 
 
@@ -34,13 +33,17 @@ class LocalAttention:
             and not (isinstance(call.kernel, Blockwise) or call.dropout_p)
         )
         self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.mask_dtype, call.device)
-        self._packs = "packed_documents" in self._kernel.abilities and mask is None
-        self._uploaded: dict[tuple[int, ...], Documents] = {}
+        self._packs = packs_with(self._kernel, mask)
+        self._groups_heads = "grouped_heads" in self._kernel.abilities and not (
+            mask is not None and hides_in_keys(self._kernel) and varies_along(mask)[0]
+        )
+        self._is_masked = mask is not None
+        self._overlapped = overlapped_tiles(call.plan)
         self._batched: dict[tuple[int, ...], DocumentBatches] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
-        options = self._options(tile)
-        result = self._kernel_of(tile).forward(q, *self._repeated(q, k, v), options)
+        options, kernel = self._options(tile), self._kernel_of(tile)
+        result = kernel.forward(q, *self._repeated(q, k, v), options)
         out, lse, shape = result.out, result.lse, (*q.shape[:3], v.shape[3])
         if not isinstance(out, Tensor) or (out.shape, out.dtype) != (shape, q.dtype):
             got = (
@@ -53,7 +56,8 @@ class LocalAttention:
             return result
         if tile.partial:  # A row that sees nothing here must have no weight in the merge.
             least = torch.finfo(lse.dtype).min
-            if (blind := blind_rows(q, k, result, options)) is not None:
+            is_marked = getattr(kernel, "marks_blind_rows", False)
+            if not is_marked and (blind := blind_rows(q, k, result, options)) is not None:
                 lse = lse.masked_fill(blind, least)
             lse = lse.nan_to_num(torch.nan, least, least)  # Flash kernels give it an infinity.
         return result._replace(lse=lse.transpose(1, 2))
@@ -75,16 +79,18 @@ class LocalAttention:
         return dq, dk, dv, dmask
 
     def _kernel_of(self, tile: Tile) -> Kernel | DocumentBatches:
-        edges = tile.documents
+        kernel, edges = self._kernel, tile.documents
+        if isinstance(kernel, Mixed) and id(tile) in cudnn_tiles(self._call.plan, self._is_masked):
+            return kernel.cudnn
         if not edges or self._packs:
-            return self._kernel
+            return kernel
         if edges not in self._batched:
-            self._batched[edges] = DocumentBatches(self._kernel, edges, self._call.device)
+            self._batched[edges] = DocumentBatches(kernel, edges, self._call.device)
         return self._batched[edges]
 
     def _repeated(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         group = q.shape[2] // k.shape[2]
-        if group == 1 or "grouped_heads" in self._kernel.abilities:
+        if group == 1 or self._groups_heads:
             return k, v
         return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
 
@@ -92,21 +98,21 @@ class LocalAttention:
         band, call = tile.band, self._call
         native = call.plan.native.windows or band.is_causal_square
         has_edges = band.low is not None or band.high is not None
-        diagonal = band.keys.stop - band.rows.stop
+        left, right = band.sides if native else (None, None)
+        documents, key_documents = (
+            packed(edges, call.device) if edges and self._packs else None
+            for edges in (tile.documents, tile.key_documents)
+        )
         return KernelOptions(
             call.scale,
-            causal=native and band.high is not None,
-            left=diagonal - band.low if native and band.low is not None else None,
+            causal=right == 0,
+            left=left,
             mask=self._masks.of(tile, with_edges=has_edges and not native),
             mask_grad=call.needs_grad.attn_mask,
             dropout_p=call.dropout_p,
             training=any(call.needs_grad),
-            documents=self._documents(tile.documents) if tile.documents and self._packs else None,
+            documents=documents,
+            right=right or None,
+            key_documents=key_documents,
+            overlapped=id(tile) in self._overlapped,
         )
-
-    def _documents(self, edges: tuple[int, ...]) -> Documents:
-        if edges not in self._uploaded:
-            host = torch.tensor(edges, dtype=torch.int32, device="cpu").sub_(edges[0])
-            boundaries = upload(host, self._call.device)
-            self._uploaded[edges] = Documents(boundaries, max(b - a for a, b in pairwise(edges)))
-        return self._uploaded[edges]

@@ -12,6 +12,13 @@ def four_dimensional(mask: Tensor) -> Tensor:
     return mask[(None,) * (4 - mask.dim())]
 
 
+def varies_along(mask: Tensor) -> tuple[bool, bool, bool]:
+    """Whether it holds a value for each head, for each row, and for each key."""
+    mask = four_dimensional(mask)
+    heads, rows, keys = (mask.shape[dim] > 1 and mask.stride(dim) != 0 for dim in (-3, -2, -1))
+    return heads, rows, keys
+
+
 def tile_slice(mask: Tensor, tile: Tile) -> Tensor:
     """A tile's part of a [B, H, S, keys] tensor, any of whose dimensions may be 1."""
     for dim, run in enumerate((tile.heads, tile.band.rows, tile.band.keys), start=1):

@@ -13,6 +13,7 @@ class Native(NamedTuple):
     documents: bool = False
     merges: bool = True  # a row's keys may be spread over several calls
     most_rows: int | None = None
+    bands: bool = False  # packs pieces with rows and keys of their own, and windows on both sides
 
 
 class Band(NamedTuple):
@@ -45,6 +46,19 @@ class Band(NamedTuple):
         edges = sorted({self.rows.start, *cuts, self.rows.stop})
         bands = (self.crop(range(a, b), self.keys) for a, b in pairwise(edges))
         return [band for band in bands if band.rows]
+
+    @property
+    def diagonal(self) -> int:
+        """The one through the last row and the last key."""
+        return self.keys.stop - self.rows.stop
+
+    @property
+    def sides(self) -> tuple[int | None, int | None]:
+        """How far the bounds lie to the left and to the right of `diagonal`."""
+        return (
+            None if self.low is None else self.diagonal - self.low,
+            None if self.high is None else self.high - self.diagonal,
+        )
 
     @property
     def is_causal_square(self) -> bool:

@@ -1,21 +1,17 @@
 """One rank's kernel calls: which part of which buffer each one reads and writes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise, product
 from typing import NamedTuple
 
-import numpy as np
-
 from seqweave.plan.bands import Band, Native, split_for_kernel
 from seqweave.plan.messages import Message
+from seqweave.plan.packs import Heads, KernelCall, packed_bands, packed_documents, without_stairs
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Problem
 from seqweave.plan.rows import Rows, intersect, locate, overlap
 from seqweave.plan.timeline import Slot, Timeline
 from seqweave.plan.work import Chunk
-
-# In one packed call. FlashAttention's grid and its backward's padding grow with each.
-MAX_DOCUMENTS = 1024
 
 
 class Region(NamedTuple):
@@ -30,14 +26,12 @@ class Region(NamedTuple):
 class Tile(NamedTuple):
     heads: range
     band: Band
-    documents: tuple[int, ...]  # their boundaries, if the band holds several
     partial: bool  # its rows see more keys in another tile, so the two are merged
+    documents: tuple[int, ...]  # as in a KernelCall
+    key_documents: tuple[int, ...]
     q: Region
     kv: Region
     out: Region
-
-
-Call = tuple[Band, tuple[int, ...], bool]  # as in a Tile
 
 
 def tiles(
@@ -51,7 +45,7 @@ def tiles(
     def holding(slots: list[Slot], field: str) -> list[Message]:
         return [m for slot in slots for m in by_slot[slot] if getattr(m.slabs[rank], field)]
 
-    calls: dict[tuple[Rows, Rows], list[Call]] = {}  # Chunks differ mostly in their heads.
+    calls: dict[tuple[Rows, Rows, Heads], list[KernelCall]] = {}  # Most chunks are alike.
     kv_sources: dict[int, list[Message]] = {}
     for index, chunk in enumerate(chunks if problem.batch else ()):
         keys = kv_sources.setdefault(chunk.share, [])
@@ -59,15 +53,15 @@ def tiles(
         queries, outs = (holding(x[index], "q_heads") for x in (line.inbound, line.outbound))
         for q, out, kv in product(queries, outs, keys):
             for heads in _uniform_groups(problem, chunk.heads, kv.slabs[rank].kv_heads):
-                span = intersect(q.slabs[rank].rows, out.slabs[rank].rows), kv.slabs[rank].rows
+                rows = intersect(q.slabs[rank].rows, out.slabs[rank].rows)
+                span = rows, kv.slabs[rank].rows, Heads(len(heads), max(problem.widths))
                 if span not in calls:
                     calls[span] = list(_calls(problem.pattern, *span, native))
-                for band, documents, partial in calls[span]:
+                for call in calls[span]:
+                    band = call.band
                     yield Tile(
                         heads,
-                        band,
-                        documents,
-                        partial,
+                        *call,
                         _region(q, rank, band.rows, heads, "q_heads"),
                         _region(kv, rank, band.keys, problem.kv_heads_of(heads), "kv_heads"),
                         _region(out, rank, band.rows, heads, "q_heads"),
@@ -85,36 +79,29 @@ def _uniform_groups(problem: Problem, q_heads: range, kv_heads: range) -> list[r
     return [range(a, b) for a, b in pairwise(edges)]
 
 
-def _calls(pattern: Pattern, rows: Rows, keys: Rows, native: Native) -> Iterator[Call]:
+def _calls(
+    pattern: Pattern, rows: Rows, keys: Rows, heads: Heads, native: Native
+) -> Iterator[KernelCall]:
     for run, some_keys in product(rows, keys):
         edges = pattern.whole_documents(overlap(run, some_keys)) if native.documents else ()
         start, loose = run.start, []
-        for band, documents in _packed(pattern, edges, native):
-            yield band, documents, False
-            loose.append(range(start, band.rows.start))
-            start = band.rows.stop
+        for call in packed_documents(pattern, edges, native, heads):
+            yield call
+            loose.append(range(start, call.band.rows.start))
+            start = call.band.rows.stop
         for rest in *loose, range(start, run.stop):
-            for band in pattern.bands(rest, some_keys):
-                for piece in split_for_kernel(band, native):
-                    yield piece, (), (piece.keys,) != pattern.seen_by((piece.rows,))
+            bands = pattern.bands(rest, some_keys)
+            if native.bands and pattern.blocks is not None:
+                calls = _split(pattern, without_stairs(bands, pattern.low), native)
+                yield from packed_bands(list(calls), heads)
+            else:
+                yield from _split(pattern, bands, native)
 
 
-def _packed(
-    pattern: Pattern, edges: Sequence[int], native: Native
-) -> Iterator[tuple[Band, tuple[int, ...]]]:
-    """Runs of documents, without those that a window cuts in a way that the kernel cannot."""
-    if len(edges) < 3:
-        return
-    low = pattern.low if native.windows and not pattern.high else None
-    high = None if pattern.high else pattern.high
-    bounds = (pattern.low, low), (pattern.high, high)
-    reaches = [abs(bound) for bound, kept in bounds if kept is None and bound is not None]
-    too_long = np.flatnonzero(np.diff(edges) > min(reaches) + 1).tolist() if reaches else []
-    for before, after in pairwise([-1, *too_long, len(edges) - 1]):
-        for first in range(before + 1, after - 1, MAX_DOCUMENTS):
-            some = tuple(edges[first : min(first + MAX_DOCUMENTS, after) + 1])
-            span = range(some[0], some[-1])
-            yield Band(span, span, low, high), some
+def _split(pattern: Pattern, bands: Iterator[Band], native: Native) -> Iterator[KernelCall]:
+    for band in bands:
+        for piece in split_for_kernel(band, native):
+            yield KernelCall(piece, piece.area < pattern.area_of((piece.rows,)))
 
 
 def _region(message: Message, rank: int, rows: range, heads: range, field: str) -> Region:

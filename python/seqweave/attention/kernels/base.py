@@ -8,7 +8,7 @@ from torch import Tensor
 
 ABILITIES = frozenset(
     {"backward", "causal", "scale", "mask", "mask_grad", "window", "documents", "dropout"}
-    | {"grouped_heads", "value_width", "row_ranges", "packed_documents"}
+    | {"grouped_heads", "value_width", "row_ranges", "packed_documents", "packed_bands"}
 )
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -33,6 +33,10 @@ class KernelOptions(NamedTuple):
     dropout_p: float = 0.0
     training: bool = False  # backward may follow
     documents: Documents | None = None
+    # Only with "packed_bands", and only beside `documents`:
+    right: int | None = None  # a row sees at most this many keys after its diagonal key
+    key_documents: Documents | None = None  # the keys' own boundaries; a piece may be empty
+    overlapped: bool = False  # a hint: a transfer may need part of the device meanwhile
 
 
 class KernelResult(NamedTuple):

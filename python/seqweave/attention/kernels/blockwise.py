@@ -26,7 +26,7 @@ class _Strip(NamedTuple):
 
 class Blockwise(Kernel):
     name = "sdpa (math)"
-    abilities = ABILITIES - {"window", "grouped_heads", "packed_documents"}
+    abilities = ABILITIES - {"window", "grouped_heads", "packed_documents", "packed_bands"}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out = q.new_empty(*q.shape[:3], v.shape[3])

@@ -4,7 +4,9 @@ from torch import Tensor
 
 from seqweave.attention.kernels import libraries
 from seqweave.attention.kernels.base import ABILITIES, Kernel
+from seqweave.attention.kernels.key_masks import KeyMasked
 from seqweave.attention.kernels.plain import PlainKernel
+from seqweave.attention.kernels.sdpa import Mixed
 from seqweave.attention.options import Inputs, KernelChoice, Options
 from seqweave.plan.problem import Pipeline
 
@@ -55,6 +57,15 @@ def demands(
         ),
     ]
     return {ability: argument for ability, argument, is_asked in asked if is_asked}
+
+
+def hides_in_keys(kernel: Kernel) -> bool:
+    """Whether it puts a mask into k itself, which the heads that read that k then share."""
+    return isinstance(kernel, KeyMasked | Mixed)
+
+
+def packs_with(kernel: Kernel, mask: Tensor | None) -> bool:
+    return "packed_documents" in kernel.abilities and (mask is None or hides_in_keys(kernel))
 
 
 def refuse_unsupported(kernel: Kernel, demanded: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Packed documents for a kernel that cannot take them: those of one length run as a batch."""
+"""Packed documents as a kernel takes them, or else in batches of those that have one length."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
+from seqweave.attention.kernels.base import (
+    Documents,
+    Gradients,
+    Kernel,
+    KernelOptions,
+    KernelResult,
+)
+from seqweave.attention.kernels.uploads import uploaded
 
 _SORTED_BELOW = 128  # mean length. Longer documents gain less from batching than the copies cost.
 
@@ -25,7 +32,7 @@ class DocumentBatches:
     def __init__(self, kernel: Kernel, edges: tuple[int, ...], device: torch.device) -> None:
         self._kernel = kernel
         self._shapes, *indices = _batches(edges)
-        self._tokens, self._places = (x if x is None else upload(x, device) for x in indices)
+        self._tokens, self._places = (x if x is None else uploaded(x, device) for x in indices)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         results = [
@@ -80,9 +87,15 @@ class DocumentBatches:
         return (x if self._places is None else x.index_select(0, self._places))[None]
 
 
-def upload(host: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy does not wait for the device."""
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+def packed(edges: tuple[int, ...], device: torch.device) -> Documents:
+    boundaries, longest = _on_host(edges)
+    return Documents(uploaded(boundaries, device), longest)
+
+
+@lru_cache(maxsize=64)
+def _on_host(edges: tuple[int, ...]) -> Documents:
+    boundaries = np.array(edges, dtype=np.int32) - np.int32(edges[0])
+    return Documents(torch.from_numpy(boundaries), int(np.diff(boundaries).max()))
 
 
 @lru_cache(maxsize=32)

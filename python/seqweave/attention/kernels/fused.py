@@ -13,6 +13,7 @@ from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, Ke
 class FusedKernel(Kernel):
     width_multiple = 8
     equal_widths = True
+    marks_blind_rows = True  # gives a row that sees no key an infinite log-sum-exp
 
     @abstractmethod
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult: ...
@@ -43,7 +44,7 @@ class FusedKernel(Kernel):
         else:  # packed calls have no batch dimension
             result = self.run(padded_q[0], padded_k[0], padded_v[0], options)
             result = result._replace(out=result.out[None], lse=cast(Tensor, result.lse)[None])
-        return result._replace(out=_narrowed(result.out, v))
+        return result._replace(out=narrowed(result.out, v))
 
     def backward(
         self,
@@ -62,7 +63,7 @@ class FusedKernel(Kernel):
         result = result._replace(out=out, lse=lse)
         grads = self.run_backward(grad, padded_q, padded_k, padded_v, result, options)
         dq, dk, dv = (x[None] if packed else x for x in grads[:3])
-        return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v), None
+        return narrowed(dq, q), narrowed(dk, k), narrowed(dv, v), None
 
     def _padded(self, q: Tensor, k: Tensor, *values: Tensor) -> list[Tensor]:
         widths = q.shape[3], values[0].shape[3]
@@ -71,10 +72,10 @@ class FusedKernel(Kernel):
             return [q, k, *values]
         # All are copied: beside an odd width, the others' rows are misaligned too.
         pairs = [(q, width), (k, width), *((value, value_width) for value in values)]
-        return [_widened(x, to) for x, to in pairs]
+        return [widened(x, to) for x, to in pairs]
 
 
-def _widened(tensor: Tensor, width: int) -> Tensor:
+def widened(tensor: Tensor, width: int) -> Tensor:
     """A copy with fresh strides. `contiguous` would keep those of dimensions of length 1."""
     wide = tensor.new_zeros(*tensor.shape[:3], width)
     wide[..., : tensor.shape[3]] = tensor
@@ -88,24 +89,25 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(tensor.shape)
 
 
-def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+def narrowed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.shape[3] == like.shape[3] else tensor[..., : like.shape[3]]
 
 
-def flash_window(options: KernelOptions) -> dict[str, int]:
-    left = -1 if options.left is None else options.left
-    return {"window_size_left": left, "window_size_right": 0 if options.causal else -1}
+def flash_window(options: KernelOptions, open_side: int | None = -1) -> dict[str, Any]:
+    sides = {"left": options.left, "right": 0 if options.causal else options.right}
+    return {f"window_size_{name}": open_side if n is None else n for name, n in sides.items()}
 
 
 def flash_documents(options: KernelOptions) -> dict[str, Any]:
     if options.documents is None:
         return {}
-    boundaries, longest = options.documents
+    rows, keys = options.documents, options.key_documents or options.documents
     return {
-        "cu_seqlens_q": boundaries,
-        "cu_seqlens_k": boundaries,
-        "max_seqlen_q": longest,
-        "max_seqlen_k": longest,
+        "cu_seqlens_q": rows.boundaries,
+        "cu_seqlens_k": keys.boundaries,
+        # At 1, FlashAttention takes the call for decoding, with exactly one row in each piece.
+        "max_seqlen_q": max(2, rows.longest),
+        "max_seqlen_k": keys.longest,
     }
 
 

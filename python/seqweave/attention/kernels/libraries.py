@@ -1,4 +1,4 @@
-"""FlashAttention 2 and 3 and SageAttention, imported when they are asked for."""
+"""FlashAttention 2, 3 and 4 and SageAttention, imported when they are asked for."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -25,7 +25,7 @@ class LibraryKernel(Kernel):
         return import_module(self.module)
 
 
-# Both FlashAttentions are called below their autograd Functions, whose backward cannot be given
+# The FlashAttentions are called below their autograd Functions, whose backward cannot be given
 # the merged output and log-sum-exp.
 
 
@@ -78,6 +78,7 @@ class FlashAttention3(FusedKernel, LibraryKernel):
     name = "flash3"
     abilities = ABILITIES - {"mask", "mask_grad", "dropout"}
     module = "flash_attn_3._C"  # Its operators have kept their arguments; their wrappers have not.
+    spare_multiprocessors = 8  # Its forward holds all others until it ends, and NCCL would wait.
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, *_ = self._operators.fwd(q, k, v, num_splits=1, **self._keywords(options))
@@ -106,7 +107,46 @@ class FlashAttention3(FusedKernel, LibraryKernel):
 
     def _keywords(self, options: KernelOptions) -> dict[str, Any]:
         plain = {"softmax_scale": options.scale, "is_causal": options.causal}
-        return plain | flash_window(options) | flash_documents(options)
+        margin = {"sm_margin": self.spare_multiprocessors if options.overlapped else 0}
+        return plain | margin | flash_window(options) | flash_documents(options)
+
+
+class FlashAttention4(FusedKernel, LibraryKernel):
+    name = "flash4"
+    abilities = FlashAttention3.abilities
+    module = "flash_attn.cute.interface"
+
+    def padded_widths(self, width: int, value_width: int) -> tuple[int, int]:
+        widths = width, value_width
+        # Blackwell has no kernel for 192 twice. Hopper's backward needs that for grouped heads.
+        if widths == (192, 128) and torch.cuda.get_device_capability()[0] > 9:
+            return widths
+        return super().padded_widths(*widths)
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        keywords = self._keywords(options)
+        out, lse, *_ = self.library._flash_attn_fwd(q, k, v, return_lse=True, **keywords)
+        return KernelResult(out, lse)
+
+    def run_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        result: KernelResult,
+        options: KernelOptions,
+    ) -> Sequence[Tensor]:
+        grads: Sequence[Tensor] = self.library._flash_attn_bwd(
+            *(q, k, v, result.out, grad, result.lse),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **self._keywords(options),
+        )
+        return grads
+
+    def _keywords(self, options: KernelOptions) -> dict[str, Any]:
+        plain = {"softmax_scale": options.scale, "causal": options.causal}
+        return plain | flash_window(options, open_side=None) | flash_documents(options)
 
 
 class SageAttention(LibraryKernel):
@@ -123,5 +163,6 @@ class SageAttention(LibraryKernel):
 
 
 BY_NAME = {
-    kernel.name: kernel for kernel in (FlashAttention2(), FlashAttention3(), SageAttention())
+    kernel.name: kernel
+    for kernel in (FlashAttention2(), FlashAttention3(), FlashAttention4(), SageAttention())
 }

@@ -4,6 +4,7 @@ SDPA itself hides the log-sum-exp, which merging tiles and a hand-written backwa
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,19 @@ from torch import Tensor
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
-from seqweave.attention.kernels.base import ABILITIES, Kernel, KernelOptions, KernelResult
+from seqweave.attention.kernels.base import (
+    ABILITIES,
+    Gradients,
+    Kernel,
+    KernelOptions,
+    KernelResult,
+)
 from seqweave.attention.kernels.blockwise import Blockwise
 from seqweave.attention.kernels.fused import FusedKernel, flash_documents, flash_window
+from seqweave.attention.kernels.key_masks import KeyMasked
 
 aten = torch.ops.aten
+_PACKING = frozenset({"packed_documents", "packed_bands"})
 
 
 def _swapped(*tensors: Tensor) -> list[Tensor]:
@@ -24,8 +33,9 @@ def _swapped(*tensors: Tensor) -> list[Tensor]:
 
 class CpuFlash(FusedKernel):
     name = "sdpa (flash, CPU)"
-    abilities = ABILITIES - {"window", "dropout", "mask_grad", "packed_documents"}
+    abilities = ABILITIES - {"window", "dropout", "mask_grad"} - _PACKING
     width_multiple = 1
+    marks_blind_rows = False
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
@@ -56,11 +66,7 @@ class CpuFlash(FusedKernel):
 class CudaFlash(FusedKernel):
     name = "sdpa (flash)"
     # ROCm lays a packed call's log-sum-exp out differently.
-    abilities = ABILITIES - {
-        "mask",
-        "mask_grad",
-        *(["packed_documents"] if torch.version.hip else []),
-    }
+    abilities = ABILITIES - {"mask", "mask_grad", *(_PACKING if torch.version.hip else ())}
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, seed, offset, _ = aten._flash_attention_forward.default(
@@ -88,13 +94,15 @@ class CudaFlash(FusedKernel):
         return *lengths, options.dropout_p, options.causal
 
     def _keywords(self, options: KernelOptions) -> dict[str, float]:
-        return {"scale": options.scale, **({} if options.left is None else flash_window(options))}
+        is_open = options.left is None and options.right is None
+        return {"scale": options.scale, **({} if is_open else flash_window(options))}
 
 
 class CudaEfficient(FusedKernel):
     name = "sdpa (efficient)"
-    abilities = ABILITIES - {"window", "mask_grad", "grouped_heads", "packed_documents"}
+    abilities = ABILITIES - {"window", "mask_grad", "grouped_heads"} - _PACKING
     equal_widths = False
+    marks_blind_rows = False
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, seed, offset = aten._scaled_dot_product_efficient_attention.default(
@@ -143,16 +151,21 @@ class CudaEfficient(FusedKernel):
 
 
 class Cudnn(CudaFlash):
-    """cuDNN refuses a single row or key, so those tiles go to flash."""
+    """cuDNN refuses a single row or key, so those tiles go to flash.
+
+    What it makes of a row of -inf is not documented, so a mask must come through `KeyMasked`.
+    """
 
     name = "sdpa (cuDNN)"
-    abilities = CudaFlash.abilities - {"window", "dropout", "packed_documents"}
+    abilities = ABILITIES - {"window", "dropout", "mask_grad"} - _PACKING
+    equal_widths = False
+    marks_blind_rows = False
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         if 1 in (q.shape[1], k.shape[1]):
-            return super().run(q, k, v, options)
+            return FLASH.forward(q, k, v, options)
         out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention.default(
-            *_swapped(q, k, v), None, True, 0.0, options.causal, scale=options.scale
+            *_swapped(q, k, v), options.mask, True, 0.0, options.causal, scale=options.scale
         )
         return KernelResult(out.transpose(1, 2), lse.flatten(2), (seed, offset), lse.shape)
 
@@ -166,17 +179,35 @@ class Cudnn(CudaFlash):
         options: KernelOptions,
     ) -> Sequence[Tensor]:
         if 1 in (q.shape[1], k.shape[1]):
-            return super().run_backward(grad, q, k, v, result, options)
+            return FLASH.backward(grad, q, k, v, result, options)[:3]
         assert result.lse is not None
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
             *_swapped(grad, q, k, v, result.out),
             result.lse.view(result.memo),
             *result.saved,
-            None,
+            options.mask,
             *self._arguments(q, k, options),
             scale=options.scale,
         )
         return _swapped(*grads)
+
+
+class Mixed(Kernel):
+    """cuDNN for the tiles that `roles.cudnn_tiles` names. Called itself, it is the other kernel."""
+
+    name = "sdpa (cuDNN and flash)"
+    marks_blind_rows = True
+
+    def __init__(self, cudnn: Kernel, other: Kernel) -> None:
+        self.abilities = other.abilities
+        self.cudnn = cudnn
+        self._other = other
+
+    def forward(self, *arguments: Any, **keywords: Any) -> KernelResult:
+        return self._other.forward(*arguments, **keywords)
+
+    def backward(self, *arguments: Any, **keywords: Any) -> Gradients:
+        return self._other.backward(*arguments, **keywords)
 
 
 CPU_FLASH, FLASH, EFFICIENT, CUDNN, MATH = (
@@ -186,6 +217,8 @@ CPU_FLASH, FLASH, EFFICIENT, CUDNN, MATH = (
     Cudnn(),
     Blockwise(),
 )
+MASKED_FLASH = KeyMasked(FLASH)
+MIXED, MASKED_MIXED = Mixed(CUDNN, FLASH), Mixed(KeyMasked(CUDNN), MASKED_FLASH)
 # cuDNN compiles for each new shape, and every document is one.
 CUDNN_WORK = CUDNN.abilities - {"documents"}
 
@@ -195,19 +228,20 @@ def default_kernel(
     v: Tensor,
     dtype: torch.dtype,
     exact_mask: bool,
+    hides_keys: bool,
     needs: frozenset[str],
     tokens: int,
 ) -> Kernel:
     """The fastest operator that `sdpa_kernel` allows and that has the abilities in `needs`.
 
-    `exact_mask` says that any mask may be cast to `dtype`. Ranks may choose differently: the choice
-    changes no message.
+    `exact_mask` says that any mask may be cast to `dtype`, and `hides_keys` that there is one that
+    `KeyMasked` can take. Ranks may choose differently: the choice changes no message.
     """
 
     def able(kernel: Kernel) -> bool:
         return needs - {"window"} <= kernel.abilities
 
-    def parameters(kernel: FusedKernel) -> backends.SDPAParams:
+    def parameters(kernel: FusedKernel | KeyMasked) -> backends.SDPAParams:
         keys, values = (
             q.new_empty(width, dtype=dtype).expand(1, 1, max(2, tokens), -1)
             for width in kernel.padded_widths(q.shape[3], v.shape[3])
@@ -215,18 +249,28 @@ def default_kernel(
         keys.requires_grad_("backward" in needs)
         return backends.SDPAParams(keys, keys, values, None, 0.0, False, False)
 
+    def torch_picks_cudnn() -> bool:
+        asked = parameters(CUDNN)
+        if not backends.can_use_cudnn_attention(asked):
+            return False
+        choice = torch._fused_sdp_choice(asked.query, asked.key, asked.value)
+        return bool(choice == SDPBackend.CUDNN_ATTENTION.value)
+
     if q.is_cpu:
         return CPU_FLASH if able(CPU_FLASH) and backends.flash_sdp_enabled() else MATH
     if not q.is_cuda:
         return MATH
+    flash = MASKED_FLASH if hides_keys else FLASH
     with torch.enable_grad():  # some head widths are supported in forward only
-        flash, efficient = parameters(FLASH), parameters(EFFICIENT)
-        if needs <= CUDNN_WORK and backends.can_use_cudnn_attention(flash):
-            choice = torch._fused_sdp_choice(flash.query, flash.key, flash.value)
-            if choice == SDPBackend.CUDNN_ATTENTION.value:
-                return CUDNN
-        if able(FLASH) and backends.can_use_flash_attention(flash):
-            return FLASH
-        if able(EFFICIENT) and exact_mask and backends.can_use_efficient_attention(efficient):
+        has_flash = able(flash) and backends.can_use_flash_attention(parameters(flash))
+        if needs <= CUDNN_WORK and (has_flash or "mask" not in needs) and torch_picks_cudnn():
+            return CUDNN if not has_flash else MASKED_MIXED if hides_keys else MIXED
+        if has_flash:
+            return flash
+        if (
+            able(EFFICIENT)
+            and exact_mask
+            and backends.can_use_efficient_attention(parameters(EFFICIENT))
+        ):
             return EFFICIENT
     return MATH
