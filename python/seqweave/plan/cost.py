@@ -112,7 +112,7 @@ def load_of(problem: Problem, division: Division, machine: Machine, setting: Set
 def _rows_per_call(pattern: Pattern, native: Native) -> float:
     """Where documents, blocks or a window take many kernel calls."""
     limits = [float(pattern.rows)]
-    if pattern.blocks is not None or not native.documents:
+    if not (native.documents if pattern.blocks is None else native.bands):
         limits.append(pattern.rows / max(1, pattern.stripe_count))
     if pattern.low is not None and not native.windows:
         width = (pattern.keys if pattern.high is None else pattern.high) - pattern.low
