@@ -12,6 +12,7 @@ from benchmarks.cases import Case
 from seqweave import Pipeline
 from seqweave.attention.probe import TYPICAL_GPU
 from seqweave.plan import cost, search
+from seqweave.plan.replay import Replay
 
 RANKS = 8, 16, 32, 64
 GPUS_EACH = 8
@@ -55,7 +56,8 @@ def over_compute(case: Case, ranks: int, far_link: float | None) -> tuple[Pipeli
 
     def ratio(pipeline: Pipeline) -> float:
         load = cost.load_of(problem, pipeline.division, machine, setting)
-        return sum(x.seconds for x in cost.predict(load, pipeline, machine, setting)) / compute
+        replay, passes = Replay(load, pipeline, machine, setting), (False, True)
+        return sum(replay.predict(x).seconds for x in passes[: 1 + setting.training]) / compute
 
     chosen = search.choose(problem, machine, setting)
     return chosen, [ratio(chosen), ratio(Pipeline()), min(map(ratio, _rings(ranks)))]

@@ -32,7 +32,7 @@ def test_importing_seqweave_imports_no_model_library():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])
 def test_fingerprint_sees_values_and_order_but_not_strides(monkeypatch, dtype):
-    monkeypatch.setattr(fingerprint, "_PIECE", 8)
+    monkeypatch.setattr("seqweave.checksum._PIECE", 8)
     x = torch.arange(1, 25).view(4, 6).to(dtype)
     changed = [x.clone() for _ in range(3)]
     changed[0][0, :2] *= -1

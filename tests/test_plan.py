@@ -22,6 +22,7 @@ from seqweave.plan.bands import Band, Native, split_for_kernel
 from seqweave.plan.footprint import footprint
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Division, Problem
+from seqweave.plan.replay import Replay
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Attend, Refetch, Start, Wait, make_plan
 from seqweave.plan.work import divide
@@ -257,7 +258,7 @@ def test_auto_overlaps_only_where_it_pays():
     job = problem(2, 3072, 16)
     pipeline = search.choose(job, slow_link, setting)
     load = cost.load_of(job, pipeline.division, slow_link, setting)
-    chosen, _ = cost.predict(load, pipeline, slow_link, setting)
+    chosen = Replay(load, pipeline, slow_link, setting).predict(backward=False)
     assert chosen.seconds < 1.1 * max(chosen.compute, chosen.wire)
 
 

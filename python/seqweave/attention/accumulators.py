@@ -1,5 +1,7 @@
 """Put tiles' results together into slabs. A tile that fills its slab is taken with no copy."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -7,26 +9,28 @@ from seqweave.attention.exchange import Route, at_least_fp32
 from seqweave.plan.tiles import Region
 from seqweave_ops.packing import Tensors
 
-_DENSE = torch.contiguous_format
-
 
 def select(tensor: Tensor, region: Region) -> Tensor:
     """`region` of a [B, rows, heads, ...] slab."""
     return tensor if region.is_whole else tensor[:, region.rows, region.heads]
 
 
-def _zeros(route: Route, index: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _empty(route: Route, index: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     layout = route.slab
     heads = len(layout.blocks[0].kv_heads if index else layout.blocks[0].q_heads)
     shape = route.rows, layout.batch, heads, layout.widths[index]
-    return torch.zeros(shape, dtype=dtype, device=device).transpose(0, 1)
+    return torch.empty(shape, dtype=dtype, device=device).transpose(0, 1)
 
 
 class OutputSlab:
     """An outbound slab's output, [B, rows, h, Dv], and log-sum-exp, [B, rows, h]."""
 
-    def __init__(self, route: Route, merged: bool, device: torch.device) -> None:
+    def __init__(
+        self, route: Route, merged: bool, device: torch.device, result: Tensor | None
+    ) -> None:
+        """A slab that stays on this rank is built in the call's `result`, if one is given."""
         self._route = route
+        self._result = result if route.at_home else None
         self._device = device
         self._dtype = at_least_fp32(route.slab.dtype) if merged else route.slab.dtype
         self._held: tuple[Tensor, Tensor | None] | None = None
@@ -37,8 +41,7 @@ class OutputSlab:
             return
         if region.is_whole and self._held is None and lse is not None:
             # Copies, since the merges to come write in place.
-            token_major = out.transpose(0, 1).to(self._dtype, copy=True, memory_format=_DENSE)
-            self._held = token_major.transpose(0, 1), lse.clone()
+            self._held = self._room().copy_(out), lse.clone()
             return
         total, total_lse = self._contents()
         assert total_lse is not None
@@ -64,12 +67,17 @@ class OutputSlab:
 
     def _contents(self) -> tuple[Tensor, Tensor | None]:
         if self._held is None:
-            out = _zeros(self._route, 0, self._dtype, self._device)
+            out = self._room().zero_()
             self._held = (
                 out,
                 out.new_full(out.shape[:3], -torch.inf, dtype=at_least_fp32(out.dtype)),
             )
         return self._held
+
+    def _room(self) -> Tensor:
+        if self._result is None or self._result.dtype != self._dtype:
+            return _empty(self._route, 0, self._dtype, self._device)
+        return cast(Tensor, self._route.home_views((self._result, None, None))[0])
 
 
 class GradientSlab:
@@ -88,14 +96,16 @@ class GradientSlab:
             # Not in place: the first term may be a kernel's view of something else.
             self._sums[index] = grad if total is None else total.to(wide) + grad
             return
-        total = _zeros(self._route, index, wide, self._device) if total is None else total.to(wide)
+        if total is None:
+            total = _empty(self._route, index, wide, self._device).zero_()
+        total = total.to(wide)
         select(total, region).add_(grad)
         self._sums[index] = total
 
     def finish(self) -> Tensors:
         layout = self._route.slab
         q, k, v = (
-            _zeros(self._route, index, layout.dtype, self._device)
+            _empty(self._route, index, layout.dtype, self._device).zero_()
             if total is None and extent
             else total
             for index, (total, extent) in enumerate(zip(self._sums, layout.extents, strict=True))

@@ -52,6 +52,7 @@ class Call(NamedTuple):
     plan: Plan
     setting: cost.Setting
     kernel: Kernel
+    is_named_kernel: bool
     repeatable: bool  # whether the plan may depend on neither timings nor gradients
     mask_dtype: torch.dtype  # to which an additive mask is rounded
     device: torch.device
@@ -130,7 +131,7 @@ def prepare(
     setting = _setting(inputs, dtype, named, wire_dtype, training)
     machine = partial(machine_of, group, q.device, dtype, repeatable)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
-    native = _native(kernel, mask, context.needs_grad.attn_mask)
+    native = _native(kernel, mask, is_learned="mask_grad" in needs)
     if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
@@ -140,6 +141,7 @@ def prepare(
         cached_plan(problem, pipeline, rank, native),
         setting,
         kernel,
+        named is not None,
         repeatable,
         dtype if rounds_mask else torch.promote_types(cast(Tensor, mask).dtype, dtype),
         q.device,
@@ -220,6 +222,7 @@ def _setting(
         may_cut_rows="row_ranges" in kernel.abilities,
         may_cut_keys=native.merges,
         native=native._replace(documents=packs_with(kernel, mask)),
+        copies_queries=named is not None or inputs.q_weight is not None or inputs.cos is not None,
     )
 
 

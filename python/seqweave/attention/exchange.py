@@ -185,7 +185,7 @@ class Exchange:
             with traced("unpack", route.name):
                 targets, slab = route.home_views(tensors), self._at_home.pop(route)
                 for target, x, adds in zip(targets, slab, add, strict=True):
-                    if target is not None and x is not None:
+                    if target is not None and x is not None and not x.is_set_to(target):
                         (target.add_ if adds else target.copy_)(x)
             return
         buffer = self._wait(route)

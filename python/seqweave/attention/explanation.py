@@ -9,6 +9,7 @@ from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
 from seqweave.plan.footprint import footprint
 from seqweave.plan.problem import Division, Pipeline
+from seqweave.plan.replay import Replay
 from seqweave.plan.work import Chunk
 
 
@@ -51,13 +52,16 @@ class Explanation:
         """Forward and backward, by the cost model."""
         pipeline, setting = pipeline or self.pipeline, self.call.setting
         load = cost.load_of(self.call.plan.problem, pipeline.division, self.machine, setting)
-        return cost.predict(load, pipeline, self.machine, setting)
+        replay = Replay(load, pipeline, self.machine, setting)
+        return replay.predict(backward=False), replay.predict(backward=True)
 
     def __repr__(self) -> str:
         call, plan = self.call, self.call.plan
         problem = plan.problem
         chosen, serial = (
-            cost.Prediction(*map(sum, zip(*self.predicted(pipeline), strict=True)))
+            cost.Prediction(
+                *map(sum, zip(*self.predicted(pipeline)[: 1 + call.setting.training], strict=True))
+            )
             for pipeline in (self.pipeline, Pipeline())
         )
         passes = "forward and backward" if call.setting.training else "forward"

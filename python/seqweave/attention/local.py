@@ -37,6 +37,7 @@ class LocalAttention:
         self._groups_heads = "grouped_heads" in self._kernel.abilities and not (
             mask is not None and hides_in_keys(self._kernel) and varies_along(mask)[0]
         )
+        self._takes_windows = call.plan.native.windows and not lost_sums
         self._is_masked = mask is not None
         self._overlapped = overlapped_tiles(call.plan)
         self._batched: dict[tuple[int, ...], DocumentBatches] = {}
@@ -96,7 +97,7 @@ class LocalAttention:
 
     def _options(self, tile: Tile) -> KernelOptions:
         band, call = tile.band, self._call
-        native = call.plan.native.windows or band.is_causal_square
+        native = self._takes_windows or band.is_causal_square
         has_edges = band.low is not None or band.high is not None
         left, right = band.sides if native else (None, None)
         documents, key_documents = (

@@ -32,6 +32,9 @@ TYPICAL_CPU = Machine(
     message_overhead=5e-4,  # gloo's threads take turns with attention on the same cores
     host_overhead=0,
     far_link=2e7,
+    byte_overhead=1e-9,
+    edge_keys=256,
+    stride_loss=0.025,
 )
 TYPICAL_GPU = Machine(
     flops=4e14,
@@ -44,6 +47,8 @@ TYPICAL_GPU = Machine(
     message_overhead=1e-5,
     host_overhead=6e-5,
     far_link=1e10,
+    byte_overhead=5e-13,
+    edge_keys=64,
 )
 
 _ALL_BACKENDS = [
@@ -112,8 +117,8 @@ def _measure(
         flops=even_flops,
         lanes=lanes,
         latency=max(typical.latency, rounded(latency, 1) * (latency > 4 * typical.latency)),
-        link=even_flops * rounded(link / flops, 3),
-        far_link=even_flops * rounded(far_link / flops, 3),
+        link=even_flops * rounded(link / flops, 6),
+        far_link=even_flops * rounded(far_link / flops, 6),
         solo=max(1, rounded(solo, 1)),
         far_solo=max(1, rounded(far_solo, 1)),
     )

@@ -44,9 +44,12 @@ def forward(
     route = routes(plan, call.dtype, call.wire_dtype)
     exchange, local = _exchange(call), LocalAttention(call, mask)
     slabs: dict[Message, Tensors] = {}
-    results = {m: OutputSlab(route[m], m in plan.merged, call.device) for m in plan.outbound}
     saved = Saved([], [], [], [])
     output = q.new_empty(*q.shape[:3], v.shape[3], dtype=call.dtype)
+    unsaved = None if training else output  # The caller may write to it.
+    results = {
+        m: OutputSlab(route[m], m in plan.merged, call.device, unsaved) for m in plan.outbound
+    }
 
     def attend(tile: Tile) -> None:
         result = local.forward(tile, *_operands(tile, slabs))
@@ -173,7 +176,7 @@ def backward(
 
 def _exchange(call: Call) -> Exchange:
     # A kernel of the caller's might write to what it is given.
-    return Exchange(call.group, call.device, lends=call.kernel.name.startswith("sdpa ("))
+    return Exchange(call.group, call.device, lends=not call.is_named_kernel)
 
 
 def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:

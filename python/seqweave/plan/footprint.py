@@ -3,6 +3,7 @@
 from functools import lru_cache
 from itertools import chain
 from math import ceil
+from operator import itemgetter
 from typing import NamedTuple
 
 from seqweave.plan.problem import Division, Problem
@@ -32,6 +33,7 @@ class Footprint(NamedTuple):
     """Each figure is the largest of any rank's."""
 
     work: float  # attending pairs, over all heads
+    busiest: tuple[tuple[float, float], ...]  # pairs and rows, of those with the most of either
     lent_work: float  # the part of it that lies in rows of other ranks, from 0 to 1
     heads: float
     rows: int  # of a head
@@ -71,6 +73,7 @@ def footprint(problem: Problem, division: Division, hosts: tuple[int, ...] = ())
         )
     columns = list(zip(*table, strict=True))
     work, lent, heads, rows, keys = map(max, columns[:5])
+    busiest = tuple((row[0], row[3]) for row in (max(table), max(table, key=itemgetter(3))))
 
     def traffic(moved_rows: tuple[float, ...], moved_keys: tuple[float, ...]) -> Traffic:
         pairs = (moved_rows, q_width), (moved_keys, kv_width), (moved_rows, v_width)
@@ -83,7 +86,7 @@ def footprint(problem: Problem, division: Division, hosts: tuple[int, ...] = ())
     # Fetching again is not worth a little memory, where the queries are what takes the room.
     refetches = division.row_groups > 1 and kept > max(kept_limit(problem), 1.1 * without_keys)
     return Footprint(
-        *(work, lent, heads, max(count(group.rows) for group in groups)),
+        *(work, busiest, lent, heads, max(count(group.rows) for group in groups)),
         *(rows * q_width, keys * kv_width, rows * v_width),
         without_keys if refetches else kept,
         refetches,

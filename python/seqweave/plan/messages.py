@@ -5,7 +5,7 @@ carry the output back. In backward, gradients take the same messages the other w
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -35,13 +35,18 @@ class Message:
         return self.slot.inbound
 
     @cached_property
-    def remote(self) -> bool:
-        """False where every rank keeps its slab, so that no collective is needed."""
+    def stays(self) -> list[bool]:
+        """By worker, whether its slab is all its own and nobody else's."""
+        if len(self.slabs) == 1:
+            return [True]
         at_home = self.sharding.held if self.inbound else self.sharding.shards
-        return len(self.slabs) > 1 and any(
-            intersect(slab.rows, rows) != slab.rows
-            for slab, rows in zip(self.slabs, at_home, strict=True)
-        )
+        pairs = zip(self.slabs, at_home, strict=True)
+        return [not slab.rows or intersect(slab.rows, rows) == slab.rows for slab, rows in pairs]
+
+    @cached_property
+    def remote(self) -> bool:
+        """False where no collective is needed."""
+        return not all(self.stays)
 
     @cached_property
     def has_keys(self) -> bool:
@@ -87,7 +92,7 @@ class Message:
 def messages(
     problem: Problem, work: list[list[Chunk]], line: Timeline, keys_apart: bool
 ) -> dict[Slot, list[Message]]:
-    """Those of each slot: one, or none, or one for the keys and one for the queries."""
+    """Those of each slot: at most one for keys and one for queries, each with a twin that stays."""
     query_parts, key_parts = cache(problem.queries.parts), cache(problem.keys.parts)
 
     def of_queries(chunks: Sequence[Chunk], parts: int) -> Iterator[tuple[Slab, ...]]:
@@ -115,9 +120,21 @@ def messages(
         for slot, slabs in zip(outs, of_queries(chunks, len(outs)), strict=True):
             loads[slot] = [(problem.queries, slabs)]
     return {
-        slot: [Message(slot, of, slabs) for of, slabs in pairs if any(slab.rows for slab in slabs)]
+        slot: [message for pair in pairs for message in _staying_apart(Message(slot, *pair))]
         for slot, pairs in loads.items()
     }
+
+
+def _staying_apart(message: Message) -> Iterator[Message]:
+    """Slabs that need no link go in a message of their own, and so through no buffer."""
+    stays = message.stays
+    for kind in False, True:
+        slabs = tuple(
+            x if at_home == kind else Slab()
+            for x, at_home in zip(message.slabs, stays, strict=True)
+        )
+        if any(slab.rows for slab in slabs):
+            yield message if slabs == message.slabs else replace(message, slabs=slabs)
 
 
 def _fuse(q: tuple[Slab, ...], kv: tuple[Slab, ...]) -> tuple[Slab, ...] | None:

@@ -3,23 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import product
 from typing import NamedTuple
 
-from seqweave.plan.cost import Load, Machine, Setting, load_of, predict
+from seqweave.plan.cost import Load, Machine, Prediction, Setting, load_of
 from seqweave.plan.footprint import MEMORY_LIMIT, footprint, kept_limit
 from seqweave.plan.problem import MAX_PARTS, Division, Pipeline, Problem
+from seqweave.plan.replay import Replay
 from seqweave.plan.shares import SMALLEST_LOAN
 
 # Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
 MEMORY_PRICE = 1.05
-# Even a hidden transfer takes this share of its time from the kernels.
-WIRE_PRICE = 0.08
-# A link's rate is measured roughly and then varies, so a pipeline must suit a slower one.
-LINK_FACTOR = 0.9
+# Of a transfer's time, even if it is hidden: others may want the link too.
+WIRE_PRICE = 0.01
+# A link's rate is measured roughly and then varies, so a pipeline must suit both of these.
+LINK_FACTORS = 0.9, 1.2
 # A change must gain this much. Near-ties would be settled by the noise in the measured rates.
-LEAST_GAIN = 0.99
+LEAST_GAIN = 0.993
 BALANCES = 0.5, 0.75, 1.0
-MOST_RIVALS = 2  # divisions that are tuned beside the one by heads
+MOST_RIVALS = 3  # divisions that are tuned beside the one by heads
 
 
 class Tuned(NamedTuple):
@@ -37,7 +39,7 @@ def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     best = min((_tune(load, machine, setting, None) for load in by_heads), key=lambda x: x.score)
     result = problem.queries.total / problem.ranks * problem.batch * problem.heads
     result *= problem.widths[2]
-    room = MEMORY_LIMIT * (best.memory + result) - result
+    room = MEMORY_LIMIT * (max(best.memory, _lean(by_heads[0], machine, setting)) + result) - result
     rivals = sorted(loads[len(by_heads) :], key=lambda load: _bound(load, setting))
     for load in rivals[:MOST_RIVALS]:
         if _bound(load, setting) < best.score:
@@ -82,6 +84,7 @@ def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
             # With few heads a rank, whole ones are too coarse a loan.
             is_coarse = plain.share_heads or problem.heads * groups < 12 * ranks
             options += [Division(groups, is_coarse, balance) for balance in BALANCES]
+            options.append(Division(groups, True, 1.0))
         distinct = {footprint(problem, division): division for division in reversed(options)}
         for counted, division in reversed(distinct.items()):
             if not setting.training or counted.kept <= kept_limit(problem):
@@ -90,22 +93,34 @@ def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
 
 def _bound(load: Load, setting: Setting) -> float:
     passes = (False, True)[: 1 + setting.training]
-    return sum(load.least_seconds(b) + WIRE_PRICE * load.wire_seconds(b) for b in passes)
+    return sum(_priced(load.at_best(backward)) for backward in passes)
+
+
+@lru_cache(maxsize=64)
+def _lean(load: Load, machine: Machine, setting: Setting) -> float:
+    """Half the serial exchange's buffers."""
+    return Replay(load, Pipeline(), machine, setting).peak_elements() / 2
+
+
+def _priced(prediction: Prediction) -> float:
+    return prediction.seconds + WIRE_PRICE * prediction.wire
 
 
 @lru_cache(maxsize=1024)
 def _tune(load: Load, machine: Machine, setting: Setting, room: float | None) -> Tuned:
     """Walk downhill, one kind of change at a time. `room` limits the elements in flight."""
     serial = Pipeline(**load.division._asdict())
-    serial_memory = predict(load, serial, machine, setting)[0].memory
+    lean = _lean(load, machine, setting)
+    passes = list(product((False, True)[: 1 + setting.training], LINK_FACTORS))
 
     @cache
     def tuned(pipeline: Pipeline) -> Tuned:
-        passes = predict(load, pipeline, machine, setting, LINK_FACTOR)
-        seconds, memory = sum(p.seconds + WIRE_PRICE * p.wire for p in passes), passes[0].memory
+        replay = Replay(load, pipeline, machine, setting)
+        seconds = sum(_priced(replay.predict(*x)) for x in passes) / len(LINK_FACTORS)
+        memory = 0 if setting.training else replay.peak_elements()
         if room is not None:
             seconds *= 1 if memory <= room else 2 * memory / room
-        elif not setting.training and 2 * memory > serial_memory:
+        elif not setting.training and memory > lean:
             seconds *= MEMORY_PRICE
         return Tuned(seconds, memory, pipeline)
 
@@ -114,7 +129,7 @@ def _tune(load: Load, machine: Machine, setting: Setting, room: float | None) ->
     best, previous = tuned(serial), None
     while best != previous and best.score > least_gain:
         previous = best
-        for moves in _depths, _edges, _lookaheads:
+        for moves in (_for_lending,) if load.division.balance else (_depths, _edges, _lookaheads):
             options = [best, *map(tuned, moves(best.pipeline, load, setting))]
             least = min(option.score for option in options)
             best = next(option for option in options if LEAST_GAIN * option.score <= least)
@@ -126,6 +141,8 @@ def _depths(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]
     for chunks in sorted({min(heads, depth) for depth in (1, 2, 3, 4, 6, 8, 12, 16)}):
         for taper in (False, True)[: 1 + (3 <= chunks < heads and start.row_groups == 1)]:
             yield replace(start, chunks=chunks, taper=taper)
+        if setting.may_cut_keys:  # Depth may pay only with its first edge covered.
+            yield replace(start, chunks=chunks, taper=False, first=min(chunks, 3), ahead=2)
 
 
 def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
@@ -144,3 +161,13 @@ def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
 def _lookaheads(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
     # Training keeps every slab anyway. Without it, the chunks in flight set the peak memory.
     return (replace(start, ahead=ahead) for ahead in range(1, 5 if setting.training else 3))
+
+
+def _for_lending(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
+    """The ranks' chunks differ, which the replay does not see. So these leave them much slack."""
+    for chunks in sorted({min(depth, int(load.heads)) for depth in (2, 4, 6)}):
+        for first in sorted({chunks - 1, chunks // 3}, reverse=True):
+            ahead, last = max(1, first + (first > 2)), 1 + (chunks > 4)
+            yield replace(
+                start, chunks=chunks, ahead=ahead, first=first * setting.may_cut_keys, last=last
+            )
