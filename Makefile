@@ -61,3 +61,4 @@ gpu-check:
 	$(IN_PLACE) -m pytest -m gpu
 	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu
 	$(IN_PLACE) -m benchmarks.kernels
+	$(IN_PLACE) -m benchmarks.host

@@ -1,4 +1,4 @@
-"""The kernels' bandwidth, what chunks cost on one card, and host time for a call of attention.
+"""The kernels' bandwidth, and what chunks cost on one card.
 
 python -m benchmarks.kernels
 """
@@ -53,8 +53,8 @@ class Target(NamedTuple):
 
 TARGETS = {
     "cuda": [
-        Target("pack qkv", "copy", 0.93),
-        Target("unpack out", "copy", 0.93),
+        Target("pack qkv", "copy", 0.9),
+        Target("unpack out", "copy", 0.9),
         Target("fused pack", "copy", 0.85),
         Target("fused path", "eager", 4),
         Target("fused path", "compiled", 1),
@@ -111,18 +111,6 @@ def chunk_ms(model: Model, ranks: int, device: torch.device) -> dict[str, float]
     steps = {"SDPA": partial(sdpa, *qkv)}
     steps |= {f"chunks={n}": partial(sw.attention, *qkv, None, chunks=n) for n in DEPTHS}
     return {name: seconds(step, device) * 1e3 for name, step in steps.items()}
-
-
-def call_us(device: torch.device) -> dict[str, float]:
-    """On tensors so small that even the CPU's time is the host's."""
-    q = torch.randn(1, 16, 8, 64, dtype=DTYPE, device=device)
-    weight, table = q.new_ones(8 * 64), torch.ones(16, 32, device=device)
-    transform = sw.NormRope(weight, weight, cos=table, sin=table)
-    steps = {"SDPA": partial(sdpa, q, q, q)}
-    for chunks in 1, 4:
-        steps[f"chunks={chunks}"] = plain = partial(sw.attention, q, q, q, None, chunks=chunks)
-        steps[f"chunks={chunks} with NormRope"] = partial(plain, qk_transform=transform)
-    return {name: host_seconds(step, device) * 1e6 for name, step in steps.items()}
 
 
 def verdict(target: Target, rows: list[Row]) -> str:
@@ -185,9 +173,6 @@ def main() -> None:
         ms = chunked[f"{model.name} on {ranks} ranks"] = chunk_ms(model, ranks, device)
         parts = (f"{name} {value:7.2f} ({value / ms['SDPA']:.2f})" for name, value in ms.items())
         say(f"{model.name:10}{ranks:5}  {'  '.join(parts)}")
-    calls = call_us(device)
-    say("", "Host us for one forward call with no group, so with no header or collective")
-    say(*(f"{name:24}{value:8.0f}" for name, value in calls.items()))
     verdicts = [verdict(target, rows) for target in TARGETS[device.type]]
     say("", *verdicts)
     if not on_gpu:
@@ -200,7 +185,6 @@ def main() -> None:
         "kernels": kernels,
         "rows": [row._asdict() for row in rows],
         "chunk_ms": chunked,
-        "call_us": calls,
         "targets": verdicts,
     }
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,8 @@ def unless_dense(x: object) -> str | None:
         return type(x).__name__
     if x.is_nested or x.layout is not torch.strided:
         return "a nested tensor" if x.is_nested else f"a {x.layout} tensor"
+    if type(x) is Tensor:
+        return None
     # A module that was never imported has made no tensor.
     if isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
         return "a DTensor (pass its to_local() or full_tensor())"

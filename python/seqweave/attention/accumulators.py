@@ -63,7 +63,8 @@ class OutputSlab:
             sinks, lse = sinks.to(lse.dtype), lse.clamp(min=torch.finfo(lse.dtype).min)
             out = out * torch.sigmoid(lse - sinks).unsqueeze(-1)
             lse = torch.logaddexp(lse, sinks)
-        return out.to(self._route.slab.dtype), lse
+        dtype = self._route.slab.dtype
+        return out if out.dtype == dtype else out.to(dtype), lse
 
     def _contents(self) -> tuple[Tensor, Tensor | None]:
         if self._held is None:

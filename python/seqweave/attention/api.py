@@ -23,7 +23,7 @@ from seqweave.attention.options import (
     Options,
     compute_dtype,
 )
-from seqweave.attention.passes import AttentionFunction
+from seqweave.attention.passes import attend
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
 from seqweave.plan.orders import OrderChoice
@@ -139,8 +139,7 @@ def _eager(
 ) -> Tensor:
     with guard(group, "attention", options.check):
         call = prepare(inputs, options, _context(inputs), group)
-        output: Tensor = AttentionFunction.apply(call, _dropout_seed(call.dropout_p), *inputs)
-    return output
+        return attend(call, _dropout_seed(call.dropout_p), inputs)
 
 
 def _as_op(

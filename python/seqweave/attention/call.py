@@ -22,7 +22,7 @@ from seqweave.checksum import checksum
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Native
 from seqweave.plan.blocks import MaskBlock
-from seqweave.plan.orders import check_sizes
+from seqweave.plan.orders import OrderChoice, check_sizes
 from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
@@ -107,9 +107,11 @@ def prepare(
         sizes, key_sizes = zip(*agreed, strict=True)
     else:
         sizes, key_sizes = _assumed_sizes(options, lengths, ranks)
-    problem = _problem(inputs, options, sizes, key_sizes)
-
     q, k, v, mask = inputs[:4]
+    shapes = q.shape, v.shape, None if mask is None else mask.shape
+    pattern = options.is_causal, options.window, options.cu_seqlens, options.blocks
+    placing = sizes, key_sizes, options.replicated, options.order
+    problem = _problem(*shapes, *placing, *pattern, inputs.cos is not None, _is_additive(mask))
     dtype, named = context.dtype, kernel
     # Dropout's masks, and the last bits, follow the plan and the operator. A rerun with another
     # link, or under reentrant checkpointing with gradients, must get the same ones.
@@ -214,14 +216,15 @@ def _setting(
     elif inputs.q.is_cuda and item_bytes == 2 and _is_boolean(mask):
         usual = MASKED_FLASH if four_dimensional(mask).shape[-2] == 1 else MATH
     kernel = named or usual
-    native = _native(kernel, mask)._replace(most_rows=None)  # which follows this rank's strides
+    native = _native(kernel, mask)
     return cost.Setting(
         item_bytes,
         wire_dtype.itemsize,
         training,
         may_cut_rows="row_ranges" in kernel.abilities,
         may_cut_keys=native.merges,
-        native=native._replace(documents=packs_with(kernel, mask)),
+        # Without what follows this rank's strides.
+        native=Native(native.windows, packs_with(kernel, mask), native.merges, None, native.bands),
         copies_queries=named is not None or inputs.q_weight is not None or inputs.cos is not None,
     )
 
@@ -289,31 +292,39 @@ def _header_fields(
     }
 
 
-_pattern = lru_cache(maxsize=16)(Pattern)  # which remembers what it has worked out
-
-
+@lru_cache(maxsize=16)
 def _problem(
-    inputs: Inputs[Tensor, Tensor | None], options: Options, sizes: Counts, key_sizes: Counts
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    mask_shape: torch.Size | None,
+    sizes: Counts,
+    key_sizes: Counts,
+    replicated: Counts,
+    order: OrderChoice,
+    is_causal: bool,
+    window: tuple[int | None, ...] | None,
+    documents: Counts | None,
+    blocks: tuple[MaskBlock, ...] | None,
+    rotates: bool,
+    has_bias: bool,
 ) -> Problem:
     """Raises only on facts that all ranks share, so that all raise alike."""
-    q, k, v, mask = inputs[:4]
-    (lead, trail), order = options.replicated, options.order
+    lead, trail = replicated
     queries, keys = Sharding(sizes, lead, trail, order), Sharding(key_sizes, lead, trail, order)
     if order is not None:
         check_sizes(order, sizes)
         check_sizes(order, key_sizes)
-    batch, _, heads, width = q.shape
-    if mask is not None:
+    batch, _, heads, width = q_shape
+    if mask_shape is not None:
         whole = batch, heads, queries.total, keys.total
-        pairs = zip(reversed(mask.shape), reversed(whole), strict=False)
-        if mask.dim() > 4 or any(size not in (1, full) for size, full in pairs):
+        pairs = zip(reversed(mask_shape), reversed(whole), strict=False)
+        if len(mask_shape) > 4 or any(size not in (1, full) for size, full in pairs):
             raise ValueError(
                 f"attn_mask covers all ranks' tokens, so it must broadcast to {list(whole)}, "
-                f"got {list(mask.shape)}"
+                f"got {list(mask_shape)}"
             )
-    if inputs.cos is not None and sizes != key_sizes:
+    if rotates and sizes != key_sizes:
         raise ValueError(f"{norm_rope.OWN_LENGTH}: sizes are {sizes} and key_sizes {key_sizes}")
-    documents = cast(Counts | None, options.cu_seqlens)
     if documents is not None and (batch, queries.total, keys.total) != (
         1,
         documents[-1],
@@ -324,16 +335,15 @@ def _problem(
             f"over all ranks, got a batch of {batch} with {queries.total} queries and "
             f"{keys.total} keys"
         )
-    left, right = options.window or (None, None)
-    low, high = None if left is None else -left, 0 if options.is_causal else right
-    blocks = cast(tuple[MaskBlock, ...] | None, options.blocks)
+    left, right = window or (None, None)
+    low, high = None if left is None else -left, 0 if is_causal else right
     for block in blocks or ():
         if block.row_stop > queries.total or block.key_stop > keys.total:
             raise ValueError(f"{block} lies outside the {queries.total} rows and {keys.total} keys")
-    pattern = _pattern(queries.total, keys.total, low, high, documents, blocks)
-    if _is_additive(mask) and pattern.has_gaps:
+    pattern = Pattern(queries.total, keys.total, low, high, documents, blocks)
+    if has_bias and pattern.has_gaps:
         raise ValueError(
             "an additive attn_mask needs blocks that give each row one run of keys: "
             "pass a boolean mask, or fill the gaps and hide them in the mask"
         )
-    return Problem(batch, heads, k.shape[2], (width, width, v.shape[3]), queries, keys, pattern)
+    return Problem(batch, heads, v_shape[2], (width, width, v_shape[3]), queries, keys, pattern)

@@ -71,10 +71,13 @@ class Route:
         self.in_place = wire_dtype == dtype and runs == consecutive(map(len, runs))
         # A slab that stays, and is one piece of the owner's tensors, needs no buffer.
         own = owner_runs[plan.rank]
-        self.at_home: tuple[slice, ...] | None = None
+        self.at_home: list[tuple[int, tuple[int, ...], int, int]] = []  # tensor, shape, row, head
         if not self.remote and own and own == consecutive(map(len, own), own[0].start):
-            spans = range(own[0].start, own[-1].stop), mine.q_heads, mine.kv_heads
-            self.at_home = tuple(slice(span.start, span.stop) for span in spans)
+            heads = mine.q_heads, mine.kv_heads, mine.kv_heads
+            self.at_home = [
+                (piece.tensor, piece.data.shape, own[0].start, heads[piece.tensor].start)
+                for piece in self.slab.pieces
+            ]
 
     def views(self, buffer: Tensor) -> Tensors:
         _, q_heads, kv_heads = self.slab.blocks[0]
@@ -85,25 +88,15 @@ class Route:
 
     def home_views(self, tensors: Tensors) -> Tensors:
         """The slab within the owner's `tensors`."""
-        assert self.at_home is not None
-        rows, q_heads, kv_heads = self.at_home
-        q, k, v = (
-            None if x is None or extent is None else _part(x, rows, heads)
-            for x, extent, heads in zip(
-                tensors, self.slab.extents, (q_heads, kv_heads, kv_heads), strict=True
-            )
-        )
-        return q, k, v
-
-
-def _part(x: Tensor, rows: slice, heads: slice) -> Tensor:
-    """In at most one torch call, where slicing takes two."""
-    (batch, *whole, width), strides = x.shape, x.stride()
-    lengths = [rows.stop - rows.start, heads.stop - heads.start]
-    if lengths == whole:
-        return x
-    offset = x.storage_offset() + rows.start * strides[1] + heads.start * strides[2]
-    return x.as_strided((batch, *lengths, width), strides, offset)
+        slab: list[Tensor | None] = [None, None, None]
+        for index, shape, row, head in self.at_home:
+            x = tensors[index]
+            if x is not None and x.shape != shape:  # One torch call, where slicing takes two.
+                strides = x.stride()
+                offset = x.storage_offset() + row * strides[1] + head * strides[2]
+                x = x.as_strided(shape, strides, offset)
+            slab[index] = x
+        return slab[0], slab[1], slab[2]
 
 
 @lru_cache(maxsize=32)
@@ -133,17 +126,15 @@ class Exchange:
         self._device = device
         self._lends = lends
         self._pending: dict[Route, Callable[[], Tensor]] = {}
+        self._suitable: dict[int, bool] = {}  # by the id of an input
         self._at_home: dict[Route, Tensors] = {}
 
     def send_to_workers(
         self, route: Route, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
     ) -> None:
-        if self._lends and route.at_home:
-            slab = route.home_views(tensors)
-            pairs = zip(slab, transforms, strict=True)
-            if all(x is None or (not change and _suits_kernels(x, route)) for x, change in pairs):
-                self._at_home[route] = slab
-                return
+        if route.at_home and self._may_lend(route, tensors, transforms):
+            self._at_home[route] = route.home_views(tensors)
+            return
         with traced("pack", route.name):
             buffer = pack(route.owner.layout, tensors, transforms, device=self._device)
         self._start(route, buffer, route.owner, route.worker)
@@ -191,6 +182,14 @@ class Exchange:
         buffer = self._wait(route)
         with traced("unpack", route.name):
             unpack(route.owner.layout, buffer, tensors, add)
+
+    def _may_lend(self, route: Route, tensors: Tensors, transforms: Transforms) -> bool:
+        for index, *_ in route.at_home:
+            if (key := id(x := tensors[index])) not in self._suitable:
+                self._suitable[key] = self._lends and x is not None and _suits_kernels(x, route)
+            if transforms[index] is not None or not self._suitable[key]:
+                return False
+        return True
 
     def _start(self, route: Route, send: Tensor, source: Side, target: Side) -> None:
         if self._group is None or not route.remote:

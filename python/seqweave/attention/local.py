@@ -1,5 +1,7 @@
 """Runs the kernel on one tile, and makes up for what the kernel cannot do itself."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,14 @@ from seqweave.attention.kernels.documents import DocumentBatches, packed
 from seqweave.attention.kernels.sdpa import MATH, Mixed
 from seqweave.attention.masks import TileMasks, blind_rows, varies_along
 from seqweave.attention.roles import cudnn_tiles, overlapped_tiles
+from seqweave.plan.steps import Plan
 from seqweave.plan.tiles import Tile
+
+
+@lru_cache(maxsize=32)
+def _plain_options(plan: Plan, *what_else_they_follow: object) -> dict[int, KernelOptions]:
+    """By the tile's id, those that hold no tensor and so serve every call."""
+    return {}
 
 
 class LocalAttention:
@@ -40,6 +49,7 @@ class LocalAttention:
         self._takes_windows = call.plan.native.windows and not lost_sums
         self._is_masked = mask is not None
         self._overlapped = overlapped_tiles(call.plan)
+        self._known = _plain_options(call.plan, call.scale, call.dropout_p, any(call.needs_grad))
         self._batched: dict[tuple[int, ...], DocumentBatches] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
@@ -61,7 +71,7 @@ class LocalAttention:
             if not is_marked and (blind := blind_rows(q, k, result, options)) is not None:
                 lse = lse.masked_fill(blind, least)
             lse = lse.nan_to_num(torch.nan, least, least)  # Flash kernels give it an infinity.
-        return result._replace(lse=lse.transpose(1, 2))
+        return KernelResult(out, lse.transpose(1, 2), result.saved, result.memo)
 
     def backward(
         self, tile: Tile, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: KernelResult
@@ -96,6 +106,15 @@ class LocalAttention:
         return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
 
     def _options(self, tile: Tile) -> KernelOptions:
+        if self._is_masked or tile.documents:
+            return self._new_options(tile)
+        if (options := self._known.get(id(tile))) is None:
+            options = self._new_options(tile)
+            if options.mask is None:
+                self._known[id(tile)] = options
+        return options
+
+    def _new_options(self, tile: Tile) -> KernelOptions:
         band, call = tile.band, self._call
         native = self._takes_windows or band.is_causal_square
         has_edges = band.low is not None or band.high is not None

@@ -82,20 +82,22 @@ class Options(NamedTuple):
             chunks = replace(chunks, row_groups=1)
         check_order(self.order)
         edges = _on_host("cu_seqlens", self.cu_seqlens)
-        return self._replace(
-            order=self.order if ranks > 1 else None,
-            blocks=None if self.blocks is None else _blocks(self.blocks),
-            chunks=chunks,
-            is_causal=bool(self.is_causal),
-            scale=None if self.scale is None else float(self.scale),
-            dropout_p=float(self.dropout_p),
-            window=_window(self.window),
-            cu_seqlens=None if edges is None else document_edges(edges),
-            replicated=_counts("replicated", self.replicated, 2),
-            sizes=None if self.sizes is None else _counts("sizes", self.sizes, ranks),
-            key_sizes=None
-            if self.key_sizes is None
-            else _counts("key_sizes", self.key_sizes, ranks),
+        return Options(
+            bool(self.is_causal),
+            None if self.scale is None else float(self.scale),
+            float(self.dropout_p),
+            _window(self.window),
+            None if edges is None else document_edges(edges),
+            _counts("replicated", self.replicated, 2),
+            self.kernel,
+            chunks,
+            self.wire_dtype,
+            None if self.sizes is None else _counts("sizes", self.sizes, ranks),
+            None if self.key_sizes is None else _counts("key_sizes", self.key_sizes, ranks),
+            self.check,
+            self.qk_transform,
+            self.order if ranks > 1 else None,
+            None if self.blocks is None else _blocks(self.blocks),
         )
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from seqweave.attention import schedule
 from seqweave.attention.call import Call
@@ -123,7 +124,14 @@ def unflatten(tensors: list[Any], structure: Any) -> Saved:
     )
 
 
-class AttentionFunction(torch.autograd.Function):
+def attend(call: Call, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None]) -> Tensor:
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    if torch.is_grad_enabled() or is_transformed:
+        return cast(Tensor, _Attention.apply(call, seed, *inputs))
+    return run_forward(call, inputs, seed)[0]
+
+
+class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, seed: Tensor | None, *tensors: Any) -> Tensor:
         inputs = Inputs(*tensors)

@@ -117,8 +117,8 @@ def _measure(
         flops=even_flops,
         lanes=lanes,
         latency=max(typical.latency, rounded(latency, 1) * (latency > 4 * typical.latency)),
-        link=even_flops * rounded(link / flops, 6),
-        far_link=even_flops * rounded(far_link / flops, 6),
+        link=even_flops * rounded(link / flops, 12),
+        far_link=even_flops * rounded(far_link / flops, 12),
         solo=max(1, rounded(solo, 1)),
         far_solo=max(1, rounded(far_solo, 1)),
     )

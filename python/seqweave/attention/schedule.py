@@ -73,19 +73,19 @@ def forward(
             saved.outputs.append((out, lse))
 
     for step in plan.steps:
-        match step:
-            case Start(message) if message.inbound:
-                exchange.send_to_workers(route[message], (q, k, v), transforms)
-            case Wait(message) if message.inbound:
-                receive(message)
-            case Attend(tiles):
-                with traced("attend", str(tiles[0].out.message.slot.chunk)):
-                    for tile in tiles:
-                        attend(tile)
-            case Start(message):
-                send_back(message)
-            case Wait(message):
-                exchange.receive_into(route[message], (output, None, None), NO_ADDS)
+        # Not `match`, whose class patterns cost a microsecond each.
+        if type(step) is Attend:
+            with traced("attend", str(step.tiles[0].out.message.slot.chunk)):
+                for tile in step.tiles:
+                    attend(tile)
+        elif type(step) is Start and step.message.slot.inbound:
+            exchange.send_to_workers(route[step.message], (q, k, v), transforms)
+        elif type(step) is Start:
+            send_back(step.message)
+        elif type(step) is Wait and step.message.slot.inbound:
+            receive(step.message)
+        elif type(step) is Wait:
+            exchange.receive_into(route[step.message], (output, None, None), NO_ADDS)
     if training and plan.refetched:
         saved.slabs.append((None, k, v))
     if training and local.may_lose_sums:

@@ -102,7 +102,7 @@ def _(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
     joins = request.name in ("all_gather", "all_to_all") and group is not None
     if joins and pieces is not None:
         return x.new_empty(resized(x.shape, request.dim, sum(pieces))), ticket
-    if joins and request.check and request.sizes is None:
+    if joins and request.check and request.sizes is None and compiling.has_symbols(x):
         (total,) = compiling.run_time_sizes(x, 1)
         return x.new_empty(resized(move.output_shape(x.shape), request.dim, total)), ticket
     return move.empty_output(x), ticket

@@ -108,7 +108,9 @@ def load_of(problem: Problem, division: Division, machine: Machine, setting: Set
         1 - rounded(counted.lent_work, 16),
         rounded((counted.near.q.most + counted.far.q.most) / (counted.q or 1), 4),
         1 - rounded(1 - own_keys_share(problem), 4 if problem.pattern.documents else 16),
-        tuple(rounded(seconds(*flows)) for flows in zip(counted.near, counted.far, strict=True)),
+        tuple(
+            rounded(seconds(*flows), 16) for flows in zip(counted.near, counted.far, strict=True)
+        ),
         rounded(moved * setting.wire_bytes * machine.byte_overhead, 4),
         tuple(map(rounded, (counted.q, counted.kv, counted.out))),
         counted.refetches,

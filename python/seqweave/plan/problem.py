@@ -1,6 +1,7 @@
 """The attention to be done, and the choices that shape its plan."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from seqweave.plan.pattern import Pattern
@@ -22,6 +23,14 @@ class Problem:
     queries: Sharding
     keys: Sharding
     pattern: Pattern
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each call looks a problem up several times, and its documents may be many."""
+        return hash((self.batch, self.heads, self.queries.sizes, self.pattern.area))
 
     @property
     def ranks(self) -> int:

@@ -10,7 +10,7 @@ from seqweave.plan.timeline import OWN, Slot, timeline
 from seqweave.plan.work import cut_heads
 
 IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
-LOAN_GAP = 0.27  # of the compute
+LOAN_GAP = 0.35  # of the compute
 REPEATED_CALL = 0.35  # of a call's overhead, for each further strip or document of a tile
 
 
@@ -65,7 +65,7 @@ class Replay:
                     wire += seconds
         if refetches:  # Nothing covers the first keys' arrival.
             clock += max(transfer.key_wire for transfer in self._transfers.values())
-        compute = sum(self._compute) * speed
+        compute = sum(self._compute) * speed + self._load.stolen
         if self._load.division.balance and wire:
             # The link idles while a loan is computed, unless it is slow enough to have a backlog.
             clock = max(clock, wire + LOAN_GAP * min(compute, 3 * compute - 2 * wire))

@@ -20,6 +20,7 @@ WIRE_PRICE = 0.01
 LINK_FACTORS = 0.9, 1.2
 # A change must gain this much. Near-ties would be settled by the noise in the measured rates.
 LEAST_GAIN = 0.993
+TIGHT_LENDING = 1.05  # what ranks lose to each other where unlike chunks have little slack
 BALANCES = 0.5, 0.75, 1.0
 MOST_RIVALS = 3  # divisions that are tuned beside the one by heads
 
@@ -48,6 +49,7 @@ def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     return best.pipeline
 
 
+@lru_cache(maxsize=16)
 def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
     """What an integer `chunks` means: that many chunks of heads, or of rows once heads run out."""
     if chunks == 1 or not setting.may_cut_rows:
@@ -118,6 +120,8 @@ def _tune(load: Load, machine: Machine, setting: Setting, room: float | None) ->
         replay = Replay(load, pipeline, machine, setting)
         seconds = sum(_priced(replay.predict(*x)) for x in passes) / len(LINK_FACTORS)
         memory = 0 if setting.training else replay.peak_elements()
+        if pipeline.balance and pipeline.ahead < pipeline.chunks - 1:
+            seconds *= TIGHT_LENDING
         if room is not None:
             seconds *= 1 if memory <= room else 2 * memory / room
         elif not setting.training and memory > lean:
@@ -141,8 +145,9 @@ def _depths(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]
     for chunks in sorted({min(heads, depth) for depth in (1, 2, 3, 4, 6, 8, 12, 16)}):
         for taper in (False, True)[: 1 + (3 <= chunks < heads and start.row_groups == 1)]:
             yield replace(start, chunks=chunks, taper=taper)
-        if setting.may_cut_keys:  # Depth may pay only with its first edge covered.
-            yield replace(start, chunks=chunks, taper=False, first=min(chunks, 3), ahead=2)
+        if setting.may_cut_keys:  # Depth may pay only with its edges covered.
+            edges = {"first": min(chunks, 3), "last": min(chunks // 2, 2) * (load.wire[2] > 0)}
+            yield replace(start, chunks=chunks, taper=False, ahead=2, **edges)
 
 
 def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
@@ -166,8 +171,7 @@ def _lookaheads(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipel
 def _for_lending(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
     """The ranks' chunks differ, which the replay does not see. So these leave them much slack."""
     for chunks in sorted({min(depth, int(load.heads)) for depth in (2, 4, 6)}):
-        for first in sorted({chunks - 1, chunks // 3}, reverse=True):
-            ahead, last = max(1, first + (first > 2)), 1 + (chunks > 4)
-            yield replace(
-                start, chunks=chunks, ahead=ahead, first=first * setting.may_cut_keys, last=last
-            )
+        last, few = 1 + (chunks > 4), max(1, chunks // 3)
+        for first, ahead in (chunks - 1, chunks), (few, chunks), (few, few):
+            first *= setting.may_cut_keys
+            yield replace(start, chunks=chunks, ahead=ahead, first=first, last=last)

@@ -44,7 +44,7 @@ class FusedKernel(Kernel):
         else:  # packed calls have no batch dimension
             result = self.run(padded_q[0], padded_k[0], padded_v[0], options)
             result = result._replace(out=result.out[None], lse=cast(Tensor, result.lse)[None])
-        return result._replace(out=narrowed(result.out, v))
+        return result if padded_v is v else result._replace(out=narrowed(result.out, v))
 
     def backward(
         self,
