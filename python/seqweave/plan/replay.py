@@ -11,6 +11,7 @@ from seqweave.plan.work import cut_heads
 
 IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
 LOAN_GAP = 0.35  # of the compute
+TIGHT_LENDING = 1.05  # what ranks lose to each other where unlike chunks have little slack
 REPEATED_CALL = 0.35  # of a call's overhead, for each further strip or document of a tile
 
 
@@ -27,6 +28,7 @@ class Replay:
 
     def __init__(self, load: Load, pipeline: Pipeline, machine: Machine, setting: Setting) -> None:
         self._load, self._machine, self._setting = load, machine, setting
+        self._pipeline = pipeline
         chunks, rest = _chunks(load, pipeline), pipeline.parts - 1
         self._line = line = timeline(pipeline, len(chunks))
         # By part: its share of the rows, and of the work on some rows.
@@ -44,6 +46,7 @@ class Replay:
 
     def predict(self, backward: bool, link_factor: float = 1.0) -> Prediction:
         machine, refetches = self._machine, backward and self._load.refetches
+        lends = self._load.division.balance > 0
         clock = link_free = wire = 0.0
         speed, launches = BACKWARD_WORK if backward else 1, self._launches
         stolen = self._load.stolen / (sum(self._load.wire) or 1)
@@ -53,7 +56,7 @@ class Replay:
             if kind == "attend":
                 clock += self._compute[index] * speed + self._overhead[index]
             elif (kind == "start") == backward:
-                clock = max(clock, arrives.get(slot, 0))
+                clock = clock if lends else max(clock, arrives.get(slot, 0))
             else:
                 elements, packing, seconds, key_seconds, messages = self._transfers[slot]
                 clock += packing + messages * machine.message_overhead
@@ -66,10 +69,19 @@ class Replay:
         if refetches:  # Nothing covers the first keys' arrival.
             clock += max(transfer.key_wire for transfer in self._transfers.values())
         compute = sum(self._compute) * speed + self._load.stolen
-        if self._load.division.balance and wire:
-            # The link idles while a loan is computed, unless it is slow enough to have a backlog.
-            clock = max(clock, wire + LOAN_GAP * min(compute, 3 * compute - 2 * wire))
+        if lends:
+            clock = self._with_loans(clock, compute, wire)
         return Prediction(max(clock, launches * machine.host_overhead), compute, wire)
+
+    def _with_loans(self, busy: float, compute: float, wire: float) -> float:
+        """No one rank's waits stand for the others', so these are rules fitted to measurements."""
+        pipeline, depth = self._pipeline, len(self._line.inbound)
+        if pipeline.first < max(1, depth - 2):
+            busy += wire / depth
+        if pipeline.ahead < depth - 2:
+            busy *= TIGHT_LENDING
+        # The link idles while a loan is computed, unless it is slow enough to have a backlog.
+        return max(busy, wire + LOAN_GAP * max(0, min(compute, 3 * compute - 2 * wire)))
 
     def peak_elements(self) -> float:
         """In the buffers of a forward that keeps nothing, beside its result."""
@@ -102,7 +114,7 @@ class Replay:
             per_call = min(all_rows, load.rows_per_call)
             seconds = load.compute * share * rows * self._slowdown(ceil(heads), per_call)
             # A merge reads and writes the rows that see other ranks' keys again, in fp32.
-            merged = merges * 8 * load.elements[2] * share * rows * min(1, 4 * (1 - load.own_keys))
+            merged = merges * 3 * load.elements[2] * share * rows * min(1, 4 * (1 - load.own_keys))
             for kv, work in zip(keys, self._keys if merges else [1.0], strict=True):
                 if rows and work:
                     place = self._line.place(ins[part % len(ins)], kv, outs[part % len(outs)])

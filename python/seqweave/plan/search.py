@@ -20,7 +20,6 @@ WIRE_PRICE = 0.01
 LINK_FACTORS = 0.9, 1.2
 # A change must gain this much. Near-ties would be settled by the noise in the measured rates.
 LEAST_GAIN = 0.993
-TIGHT_LENDING = 1.05  # what ranks lose to each other where unlike chunks have little slack
 BALANCES = 0.5, 0.75, 1.0
 MOST_RIVALS = 3  # divisions that are tuned beside the one by heads
 
@@ -120,16 +119,15 @@ def _tune(load: Load, machine: Machine, setting: Setting, room: float | None) ->
         replay = Replay(load, pipeline, machine, setting)
         seconds = sum(_priced(replay.predict(*x)) for x in passes) / len(LINK_FACTORS)
         memory = 0 if setting.training else replay.peak_elements()
-        if pipeline.balance and pipeline.ahead < pipeline.chunks - 1:
-            seconds *= TIGHT_LENDING
         if room is not None:
             seconds *= 1 if memory <= room else 2 * memory / room
         elif not setting.training and memory > lean:
             seconds *= MEMORY_PRICE
         return Tuned(seconds, memory, pipeline)
 
-    # A gain of a few messages' overhead is within the model's error, and is seldom seen.
-    least_gain = 5 * machine.message_overhead * (1 + setting.training)
+    # A gain of a few messages' overhead is within the model's error. By rows there are fewer.
+    messages = 5 if load.division.row_groups == 1 else 1
+    least_gain = messages * machine.message_overhead * (1 + setting.training)
     best, previous = tuned(serial), None
     while best != previous and best.score > least_gain:
         previous = best
@@ -169,9 +167,10 @@ def _lookaheads(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipel
 
 
 def _for_lending(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
-    """The ranks' chunks differ, which the replay does not see. So these leave them much slack."""
-    for chunks in sorted({min(depth, int(load.heads)) for depth in (2, 4, 6)}):
+    """The ranks' chunks differ, so they need slack: the most, or else less for less memory."""
+    for chunks in sorted({min(depth, int(load.heads)) for depth in (4, 6)}):
         last, few = 1 + (chunks > 4), max(1, chunks // 3)
-        for first, ahead in (chunks - 1, chunks), (few, chunks), (few, few):
+        depth = chunks + start.share_heads
+        for first, ahead in (depth - 1, depth), (few, depth), (few, few):
             first *= setting.may_cut_keys
             yield replace(start, chunks=chunks, ahead=ahead, first=first, last=last)
