@@ -255,7 +255,7 @@ def test_auto_overlaps_only_where_it_pays():
     setting = cost.Setting(4, 4, training=False)
     fast_link, slow_link = (TYPICAL_CPU._replace(link=rate) for rate in (2e9, 4e7))
     tiny = search.choose(problem(2, 128, 8), fast_link, setting)
-    assert tiny == sw.Pipeline(row_groups=tiny.row_groups)
+    assert (tiny.chunks, tiny.last, tiny.parts) == (1, 0, 2), "more than one message each way"
     job = problem(2, 3072, 16)
     pipeline = search.choose(job, slow_link, setting)
     load = cost.load_of(job, pipeline.division, slow_link, setting)

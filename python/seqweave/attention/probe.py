@@ -34,7 +34,7 @@ TYPICAL_CPU = Machine(
     far_link=2e7,
     byte_overhead=1e-9,
     edge_keys=256,
-    stride_loss=0.025,
+    stride_loss=0.028,
 )
 TYPICAL_GPU = Machine(
     flops=4e14,

@@ -59,6 +59,7 @@ class Load(NamedTuple):
     batch: int
     rows: float  # of a head
     rows_per_call: float
+    keys_per_row: float
     compute: float  # seconds, at the kernel's best rate
     own_rows: float  # the share of the work that lies in a rank's own rows
     moved_rows: float  # the share of the rows that it works on which come from other ranks
@@ -90,8 +91,9 @@ def load_of(problem: Problem, division: Division, machine: Machine, setting: Set
         )
 
     pattern, work = problem.pattern, counted.work
+    mean_keys = pattern.area / max(1, pattern.rows)
     if pattern.high is not None or pattern.low is not None:
-        wasted = min(machine.edge_keys, pattern.area / max(1, pattern.rows))
+        wasted = min(machine.edge_keys, mean_keys)
         work = max(pairs + wasted * rows for pairs, rows in counted.busiest)
     flops = 2 * problem.batch * work * (problem.widths[0] + problem.widths[2])
     moved = sum(flow.mean for flow in (*counted.near, *counted.far))
@@ -104,6 +106,7 @@ def load_of(problem: Problem, division: Division, machine: Machine, setting: Set
         problem.batch,
         rounded(counted.rows),
         rounded(min(per_call, counted.rows / max(runs, 1)), 2),
+        rounded(mean_keys, 2),
         rounded(flops / machine.flops, 32),
         1 - rounded(counted.lent_work, 16),
         rounded((counted.near.q.most + counted.far.q.most) / (counted.q or 1), 4),

@@ -10,6 +10,7 @@ from seqweave.plan.timeline import OWN, Slot, timeline
 from seqweave.plan.work import cut_heads
 
 IDLE_ROWS = 32  # what a kernel call loses to partly filled blocks of rows
+CACHED_KEYS = 2048  # Fewer stay in the cache at any stride.
 LOAN_GAP = 0.35  # of the compute
 TIGHT_LENDING = 1.05  # what ranks lose to each other where unlike chunks have little slack
 REPEATED_CALL = 0.35  # of a call's overhead, for each further strip or document of a tile
@@ -129,7 +130,8 @@ class Replay:
         # On average half the lanes idle through the last wave, and all but `items` in a lone one.
         busy = items / max(machine.lanes, items + (machine.lanes - 1) / 2)
         key_heads = max(1, heads / load.group_size / machine.lanes)
-        return (1 + IDLE_ROWS / rows) * (1 + machine.stride_loss * log2(key_heads)) / busy
+        loss = machine.stride_loss * log2(key_heads) * min(1, load.keys_per_row / CACHED_KEYS)
+        return (1 + IDLE_ROWS / rows) * (1 + loss) / busy
 
     def _transfer(self, slot: Slot, share: float, key_share: float) -> _Transfer:
         load, machine, by_heads = self._load, self._machine, self._load.division.row_groups == 1
@@ -145,7 +147,10 @@ class Replay:
         is_copied = wire or self._setting.copies_queries or not slot.inbound
         elements = load.elements[index] * share * rows * bool(is_copied)
         elements += load.elements[1] * key_share * keys * bool(key_wire or is_copied)
-        packing = machine.call_overhead + elements * self._setting.item_bytes / machine.copy
+        # Own keys that ride with the others' are copied again by the collective.
+        copies = 2.5 if slot.part is None and key_wire and not by_heads else 1
+        copied = copies * elements * self._setting.item_bytes
+        packing = machine.call_overhead + copied / machine.copy
         messages = int(wire + key_wire > 0) if by_heads else (wire > 0) + (key_wire > 0)
         return _Transfer(elements, packing * bool(elements), wire + key_wire, key_wire, messages)
 
