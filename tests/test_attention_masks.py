@@ -183,3 +183,26 @@ def with_expanded_bias(attn_mask, **arguments):
 def test_an_expanded_learned_bias(ranks, shape):
     case = Case((4, 3), batch=2, mask_shape=shape, mask_kind="learned").but(chunks=EDGES)
     assert_matches(case, ranks(2).run(run_on_rank, case, with_expanded_bias))
+
+
+class WithWindows(sw.Kernel):
+    name = "with windows"
+    abilities = frozenset({"backward", "causal", "row_ranges", "window", "mask"})
+
+    def forward(self, q, k, v, options):
+        ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1])[-q.shape[1] :, None]
+        hidden = (ahead > 0) & options.causal | (ahead < -(options.left or k.shape[1]))
+        scores = torch.einsum("bihd,bjhd->bhij", q, k) * options.scale + options.mask
+        scores = scores.masked_fill(hidden, -torch.inf)
+        out = torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v)
+        return sw.KernelResult(out, scores.logsumexp(-1))
+
+
+def test_hidden_rows_under_a_kernels_own_window():
+    case = Case((64,), mask_shape=(64, 64), mask_kind="bias", dtype=torch.float32)
+    attend = partial(with_hidden_rows, "plain", -1e9)
+    results = (
+        run_on_rank(None, case.but(window=(4, 0), kernel=kernel), attend)
+        for kernel in (WithWindows(), None)
+    )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -69,3 +69,14 @@ def same_bits_with_and_without_gradients(group, tokens, heads, learned):
 @pytest.mark.parametrize("shape", [(256, 4, False), (512, 8, False), (700, 3, False), (9, 2, True)])
 def test_deterministic_mode(ranks, shape):
     assert ranks(2).run(same_bits_with_and_without_gradients, *shape) == [True, True]
+
+
+def test_dropout_with_a_learned_key_bias_and_documents_does_not_follow_grad_mode():
+    q, bias = torch.randn(1, 24, 2, 8), torch.randn(1, 2, 1, 24, requires_grad=True)
+    outs = []
+    for records in True, False:
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(records):
+            options = {"attn_mask": bias, "cu_seqlens": [0, 8, 16, 24], "dropout_p": 0.3}
+            outs.append(sw.attention(q, q, q, None, **options))
+    assert torch.equal(*outs)

@@ -144,21 +144,30 @@ def _depths(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]
         for taper in (False, True)[: 1 + (3 <= chunks < heads and start.row_groups == 1)]:
             yield replace(start, chunks=chunks, taper=taper)
         if setting.may_cut_keys:  # Depth may pay only with its edges covered.
-            edges = {"first": min(chunks, 3), "last": min(chunks // 2, 2) * (load.wire[2] > 0)}
+            edges = {"first": _most_first(chunks, load), "last": _most_last(chunks, load)}
             yield replace(start, chunks=chunks, taper=False, ahead=2, **edges)
 
 
 def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
     if not setting.may_cut_rows:
         return
-    depth, returns = start.chunks + start.share_heads, load.wire[2] > 0
-    for first in range(min(depth, 4) + 1 if setting.may_cut_keys else 1):
+    # Few options, far apart: noise in the rates would choose between close ones.
+    depth = start.chunks + start.share_heads
+    for first in sorted({0, 1, _most_first(depth, load)}) if setting.may_cut_keys else [0]:
         yield replace(start, first=first, parts=2)
-    for last in range(min(depth, 2) + 1 if returns else 0):
+    for last in 0, _most_last(depth, load):
         yield replace(start, last=last)
     for parts in 2, 3, 4:
         first = max(start.first, int(setting.may_cut_keys))
-        yield replace(start, parts=parts, first=first, last=int(returns))
+        yield replace(start, parts=parts, first=first, last=_most_last(depth, load))
+
+
+def _most_first(depth: int, load: Load) -> int:
+    return min(depth, 3 if load.division.row_groups == 1 else 4)
+
+
+def _most_last(depth: int, load: Load) -> int:
+    return (1 + (depth >= 4)) * (load.wire[2] > 0)
 
 
 def _lookaheads(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
