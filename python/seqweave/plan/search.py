@@ -144,8 +144,8 @@ def _depths(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]
         for taper in (False, True)[: 1 + (3 <= chunks < heads and start.row_groups == 1)]:
             yield replace(start, chunks=chunks, taper=taper)
         if setting.may_cut_keys:  # Depth may pay only with its edges covered.
-            edges = {"first": _most_first(chunks, load), "last": _most_last(chunks, load)}
-            yield replace(start, chunks=chunks, taper=False, ahead=2, **edges)
+            first, last = _most_first(chunks, load), _most_last(chunks, load)
+            yield replace(start, chunks=chunks, taper=False, ahead=2, first=first, last=last)
 
 
 def _edges(start: Pipeline, load: Load, setting: Setting) -> Iterator[Pipeline]:
