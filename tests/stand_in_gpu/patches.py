@@ -43,23 +43,29 @@ def _plan_for_fixed_rates():
     probe._measure = fixed
 
 
+@contextlib.contextmanager
 def trusting_rehearsals():
     """A context in which a language model passes its rehearsal, which judges it by values.
 
     It is not part of `install`, because it imports transformers.
     """
     if not library.is_loaded():
-        return contextlib.nullcontext()
-    from seqweave.integrations.transformers.rehearsal import Refusal, Rehearsal
+        yield
+        return
+    from seqweave.integrations.transformers import rehearsal
 
-    run = Rehearsal._run
+    run = rehearsal.Rehearsal._run
 
     def trusting(*args):
         try:
             return run(*args)
-        except Refusal as refusal:
+        except rehearsal.Refusal as refusal:
             if refusal.__cause__ is not None:  # The model raised.
                 raise
-            return True
+            return True  # of a head, that its loss adds up
 
-    return mock.patch.object(Rehearsal, "_run", trusting)
+    with (
+        mock.patch.object(rehearsal, "_are_close", return_value=True),
+        mock.patch.object(rehearsal.Rehearsal, "_run", trusting),
+    ):
+        yield
