@@ -120,11 +120,13 @@ def routes(
 class Exchange:
     """The messages that one pass has in flight."""
 
-    def __init__(self, group: ProcessGroup | None, device: torch.device, lends: bool) -> None:
-        """With `lends`, a slab may be a view of the caller's tensors."""
+    def __init__(
+        self, group: ProcessGroup | None, device: torch.device, views_inputs: bool
+    ) -> None:
+        """With `views_inputs`, a slab may be a view of the caller's tensors."""
         self._group = group
         self._device = device
-        self._lends = lends
+        self._views_inputs = views_inputs
         self._pending: dict[Route, Callable[[], Tensor]] = {}
         self._suitable: dict[int, bool] = {}  # by the id of an input
         self._at_home: dict[Route, Tensors] = {}
@@ -132,7 +134,7 @@ class Exchange:
     def send_to_workers(
         self, route: Route, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
     ) -> None:
-        if route.at_home and self._may_lend(route, tensors, transforms):
+        if route.at_home and self._can_be_viewed(route, tensors, transforms):
             self._at_home[route] = route.home_views(tensors)
             return
         with traced("pack", route.name):
@@ -183,10 +185,12 @@ class Exchange:
         with traced("unpack", route.name):
             unpack(route.owner.layout, buffer, tensors, add)
 
-    def _may_lend(self, route: Route, tensors: Tensors, transforms: Transforms) -> bool:
+    def _can_be_viewed(self, route: Route, tensors: Tensors, transforms: Transforms) -> bool:
         for index, *_ in route.at_home:
             if (key := id(x := tensors[index])) not in self._suitable:
-                self._suitable[key] = self._lends and x is not None and _suits_kernels(x, route)
+                self._suitable[key] = (
+                    self._views_inputs and x is not None and _suits_kernels(x, route)
+                )
             if transforms[index] is not None or not self._suitable[key]:
                 return False
         return True

@@ -176,7 +176,7 @@ def backward(
 
 def _exchange(call: Call) -> Exchange:
     # A kernel of the caller's might write to what it is given.
-    return Exchange(call.group, call.device, lends=not call.is_named_kernel)
+    return Exchange(call.group, call.device, views_inputs=not call.is_named_kernel)
 
 
 def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:
