@@ -58,7 +58,8 @@ gpu-check:
 	@$(IN_PLACE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"gpu-check needs a CUDA device, and torch {torch.__version__} finds none")'
 	$(IN_PLACE) -m seqweave build
-	$(IN_PLACE) -m pytest -m gpu
+	$(IN_PLACE) -m pytest -m gpu -n auto --maxprocesses 8 --dist worksteal
 	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu
 	$(IN_PLACE) -m benchmarks.kernels
 	$(IN_PLACE) -m benchmarks.host
+	$(IN_PLACE) -m benchmarks.one_rank

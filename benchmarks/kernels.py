@@ -75,11 +75,11 @@ class Row(NamedTuple):
         return self.gb_per_s["seqweave"] / self.gb_per_s[contender]
 
 
-def seconds(step: Step, device: torch.device) -> float:
+def seconds(step: Step, device: torch.device, budget_ms: int = 40) -> float:
     if device.type == "cuda":
         from triton.testing import do_bench  # times with events, and clears the L2 cache
 
-        return do_bench(step, warmup=5, rep=40, return_mode="median") / 1e3
+        return do_bench(step, warmup=5, rep=budget_ms, return_mode="median") / 1e3
     step()
     return statistics.median(timeit.repeat(step, number=1, repeat=7))
 
@@ -110,7 +110,7 @@ def chunk_ms(model: Model, ranks: int, device: torch.device) -> dict[str, float]
     ]
     steps = {"SDPA": partial(sdpa, *qkv)}
     steps |= {f"chunks={n}": partial(sw.attention, *qkv, None, chunks=n) for n in DEPTHS}
-    return {name: seconds(step, device) * 1e3 for name, step in steps.items()}
+    return {name: seconds(step, device, 200) * 1e3 for name, step in steps.items()}
 
 
 def verdict(target: Target, rows: list[Row]) -> str:

@@ -47,9 +47,9 @@ class Workload:
         self.options = case.mask_options | {"order": case.order} | self._options()
         if case.wire_dtype:
             self.options["wire_dtype"] = getattr(torch, case.wire_dtype)
-        self.shard = self._tensors(self.sizes[rank], case.heads, case.kv_heads, seed=rank + 1)
+        self.shard = self.tensors(self.sizes[rank], case.heads, case.kv_heads, seed=rank + 1)
 
-    def _tensors(self, tokens: int, heads: int, kv_heads: int, seed: int) -> list[Tensor]:
+    def tensors(self, tokens: int, heads: int, kv_heads: int, seed: int) -> list[Tensor]:
         """q, k, v and the output's gradient. Text comes first, and is the same on every rank."""
         case = self.case
 
@@ -115,7 +115,7 @@ class Workload:
 
         def in_calls(attend: Attention, calls: int) -> Step:
             heads = case.heads // parts // calls, case.kv_heads // parts // calls
-            steps = [self.step(attend, self._tensors(case.tokens, *heads, n)) for n in range(calls)]
+            steps = [self.step(attend, self.tensors(case.tokens, *heads, n)) for n in range(calls)]
             return lambda: [step() for step in steps]
 
         return [in_calls(f, calls) for f in kernels for calls in sorted(counts)], parts / self.ranks

@@ -34,7 +34,8 @@ def left_padded(group, chunks, device):
     future = torch.full((600, 600), -torch.inf, device=device).triu(1)
     shards = (sw.shard(x, 1, group) for x in (q, k, v))
     out = sw.attention(*shards, group, attn_mask=padding, is_causal=True, chunks=chunks)
-    expected = sdpa(q, k, v, mask=padding + future)
+    with sdpa_kernel(SDPBackend.MATH):  # CUDA's fused kernels overflow that bias to -inf.
+        expected = sdpa(q, k, v, mask=padding + future)
     torch.testing.assert_close(sw.all_gather(out, 1, group), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -1,11 +1,15 @@
 """What the pack kernels compile to, and when they compile again. No GPU is needed."""
 
+import itertools
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from seqweave_ops import launcher
 from seqweave_ops.layout import Block, Layout
+from seqweave_ops.norm_rope import Transform
 from seqweave_ops.packing import pack_triton, unpack_triton
 from triton_targets import TARGETS, access_bits, record_launches, spills
 
@@ -88,6 +92,26 @@ def test_new_lengths_offsets_and_block_counts_reuse_the_kernels(width):
         packing, unpacking = launches(layout, tensors)
         keys |= {launch.cache_key() for launch in packing + unpacking}
     assert len(keys) == 2
+
+
+def test_launches_of_one_form_are_one_kernel_to_triton(monkeypatch):
+    forms, keys = [], {}
+
+    def noting(kernel, programs, arguments, form, *more, **options):
+        forms.append(form)
+        launcher.launch(kernel, programs, arguments, form, *more, **options)
+
+    monkeypatch.setattr("seqweave_ops.packing.launch", noting)
+    choices = (1, 16), (0, 1), (BF16, torch.float32), (1, 2), (None, 0, 1)
+    for rows, skip, dtype, step, weight_skip in itertools.product(*choices):
+        x = torch.empty(rows * 32 * step + skip, dtype=dtype)[skip::step].view(1, rows, 2, 16)
+        layout, transform = Layout(by_heads(range(rows), 2, 1), 1, (16,) * 3, BF16), None
+        if weight_skip is not None:
+            transform = Transform(torch.empty(17)[weight_skip:][:16], 1e-6, None, None, False)
+        arguments = layout, torch.empty(layout.numel, dtype=BF16), (x,) * 3, (transform, None, None)
+        (launch,) = record_launches(pack_triton, *arguments)
+        assert keys.setdefault(forms.pop(), launch.cache_key()) == launch.cache_key()
+    assert len(keys) == 24
 
 
 @pytest.mark.parametrize(("blocks", "expected"), [(1, 1), (8, 1), (9, 2), (17, 3)])

@@ -16,6 +16,7 @@ from attention_cases import (
     sizes_in,
     visible,
 )
+from seqweave.attention.coverage import coverages
 from seqweave.attention.probe import TYPICAL_CPU, TYPICAL_GPU
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Band, Native, split_for_kernel
@@ -159,6 +160,34 @@ def test_auto_balances_long_sequences(ranks, heads):
     job = problem(ranks, 131072, heads, width=128, high=0)
     work = footprint(job, search.choose(job, TYPICAL_GPU, INFERENCE).division).work
     assert work <= 1.1 * heads * job.pattern.area / ranks
+
+
+@pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
+def test_auto_keeps_a_short_call_on_nvlink_to_few_launches(setting):
+    """By rows with lending, an H100 took 5 times as long over this forward as by heads."""
+    job = problem(8, 16384, 28, 4, width=128, high=0)
+    chosen = search.choose(job, TYPICAL_GPU._replace(link=3e11), setting)
+    assert len(tiles_of(make_plan(job, chosen, 4, Native()))) == 1
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_coverage_counts_the_tiles_at_each_element(seed):
+    draw = random.Random(seed)
+    job = problem(3, 40, 6, 2, **random_pattern(draw, 40)[0])
+    plan = make_plan(job, random_pipeline(draw, 3), seed % 3, Native())
+    for role in "q", "kv", "out":
+        tiles = tiles_of(plan)[:: 1 if role == "out" else -1]
+        for message, coverage in coverages(plan, role).items():
+            slab = message.slabs[plan.rank]
+            heads = slab.kv_heads if role == "kv" else slab.q_heads
+            terms, written = torch.zeros(2, sum(map(len, slab.rows)), len(heads))
+            for region in (getattr(tile, role) for tile in tiles):
+                if region.message is message:
+                    is_first = not terms[region.rows, region.heads].any()
+                    assert is_first == (id(region) in coverage.first)
+                    written[region.rows, region.heads] += is_first
+                    terms[region.rows, region.heads] += 1
+            assert (coverage.terms, coverage.is_filled) == (terms.max(), written.all())
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, 64])

@@ -11,7 +11,7 @@ from torch.testing._comparison import TensorLikePair
 from seqweave.attention import probe
 from stand_in_gpu import cudnn, library, triton_front_end
 
-H100 = {"flops": 6e14, "link": 3e11}
+H100 = {"flops": 6e14, "link": 3e11, "second_kernel": 1.75}
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .backend import use_triton
+from .launcher import form_of, launch
 from .words import STRIDE_BITS, check_fits, stride_words, word
 
 # A block in fp32 stays in a core's cache through all of the twins' steps. On a GPU, blocks only
@@ -88,7 +89,7 @@ def kernel_arguments(transform: Transform | None) -> tuple[Any, float, int, bool
 def statistics_triton(x: Tensor, eps: float, inverse_rms: Tensor) -> None:
     tile = _tile_shape(x, across=True)
     tokens = inverse_rms.numel()
-    _launch(_kernels().statistics_kernel, tokens, MIN_WARPS, (x,), tile, inverse_rms, eps)
+    _launch(_kernels().statistics_kernel, tokens, MIN_WARPS, (x,), tile, (inverse_rms,), (eps,))
 
 
 @torch.no_grad()
@@ -130,7 +131,8 @@ def backward_triton(
     if transform.weight is not None and weight_grad:
         programs = min(programs, _multiprocessors(grad.device) * WARPS_PER_SM // warps)
         sums = dx.new_empty(programs, transform.weight.numel(), dtype=arithmetic_dtype(dx))
-    more = *kernel_arguments(transform), across, sums
+    tables, *forms = kernel_arguments(transform)
+    more = (tables, sums), (*forms, across)
     _launch(_kernels().backward_kernel, programs, warps, (grad, x, dx), tile, *more)
     return None if sums is None else sums.sum(0)
 
@@ -188,7 +190,8 @@ def _launch(
     warps: int,
     tensors: tuple[Any, ...],
     tile: tuple[int, int],
-    *more: Any,
+    more: tuple[Any, ...],
+    constants: tuple[Any, ...],
 ) -> None:
     batch, rows, heads, width = tensors[0].shape
     check_fits("count of head vectors", batch * rows * heads, COUNT_BITS)
@@ -196,13 +199,12 @@ def _launch(
     # Left to choose a limit itself, NVIDIA's assembler at times spills to fit one more program.
     small = warps == MIN_WARPS and tensors[-1].dtype != torch.float64
     registers = {} if torch.version.hip else {"maxnreg": 128 if small else 255}
-    with torch.cuda.device_of(tensors[0]):
-        kernel[(programs,)](
-            *(tensors, strides, batch, batch * rows, units, heads, width, *tile, *more),
-            num_warps=warps,
-            enable_fp_fusion=True,
-            **registers,
-        )
+    constants = units, heads, width, *tile, *constants
+    pointers = [x for each in more for x in (each[:-1] if isinstance(each, tuple) else (each,))]
+    form = form_of(constants, (*tensors, *pointers))
+    arguments = tensors, strides, batch, batch * rows, *more, *constants
+    options = {"num_warps": warps, "enable_fp_fusion": True, **registers}
+    launch(kernel, programs, arguments, form, tensors[0].device, **options)
 
 
 def _blocks(x: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

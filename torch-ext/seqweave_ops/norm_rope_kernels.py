@@ -57,12 +57,12 @@ def statistics_kernel(
     strides,
     batch,
     tokens,
+    inverse_rms,
     UNITS: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    inverse_rms,
     EPS: tl.constexpr,
 ):
     token = tl.program_id(0)
@@ -80,17 +80,17 @@ def backward_kernel(
     strides,
     batch,
     tokens,
+    transform,
+    weight_sums,  # a row for each program's share of the weight's gradient, or None
     UNITS: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTORS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    transform,
     EPS: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ACROSS: tl.constexpr,  # whether the norm spans the heads
-    weight_sums,  # a row for each program's share of the weight's gradient, or None
 ):
     weight = transform[0]
     wide: tl.constexpr = tl.float64 if tensors[2].dtype.element_ty == tl.float64 else tl.float32

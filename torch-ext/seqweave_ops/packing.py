@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .backend import use_triton
+from .launcher import form_of, launch
 from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
 from .norm_rope import Transform, forward_torch, kernel_arguments
 from .words import TAG, check_fits, stride_words, word
@@ -81,11 +82,18 @@ def unpack(
 def pack_triton(
     layout: Layout, buffer: Tensor, tensors: Tensors, transforms: Transforms = AS_THEY_ARE
 ) -> None:
+    pointers, forms = _PLAIN if transforms == AS_THEY_ARE else _transform_arguments(transforms)
+    launches = _launches(layout, False, False, forms[0])
+    _launch(_kernels().pack_kernel, launches, layout, buffer, tensors, pointers, forms)
+
+
+def _transform_arguments(transforms: Transforms) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The pack kernel's last arguments: those that hold tensors, and the constants."""
     (for_q, for_k, _), *forms = zip(*map(kernel_arguments, transforms), strict=True)
-    transformed = tuple([transform is not None for transform in transforms])
-    launches = _launches(layout, False, False, transformed)
-    more = transformed, for_q, for_k, *forms
-    _launch(_kernels().pack_kernel, launches, layout, buffer, tensors, *more)
+    return (for_q, for_k), (tuple([transform is not None for transform in transforms]), *forms)
+
+
+_PLAIN = _transform_arguments(AS_THEY_ARE)
 
 
 @torch.no_grad()
@@ -113,7 +121,7 @@ def _write(values: Tensor, data: Tensor, scale_slots: Tensor | None) -> None:
 
 def unpack_triton(layout: Layout, buffer: Tensor, tensors: Tensors, add: Flags) -> None:
     launches = _launches(layout, add[0], add[1] or add[2])
-    _launch(_kernels().unpack_kernel, launches, layout, buffer, tensors, tuple(add))
+    _launch(_kernels().unpack_kernel, launches, layout, buffer, tensors, (), (tuple(add),))
 
 
 @torch.no_grad()
@@ -180,7 +188,13 @@ class _Launches(NamedTuple):
 
 
 def _launch(
-    kernel: Any, launches: _Launches, layout: Layout, buffer: Tensor, tensors: Tensors, *more: Any
+    kernel: Any,
+    launches: _Launches,
+    layout: Layout,
+    buffer: Tensor,
+    tensors: Tensors,
+    transforms: tuple[Any, ...],
+    constants: tuple[Any, ...],
 ) -> None:
     moved = tuple(
         [x if extent else None for x, extent in zip(tensors, layout.extents, strict=True)]
@@ -189,14 +203,13 @@ def _launch(
     scales = buffer.view(torch.float32) if layout.scaled else None
     if layout.dtype == torch.float8_e4m3fn and not _casts_e4m3(buffer.device):
         buffer = buffer.view(torch.uint8)
-    with torch.cuda.device_of(buffer):
-        for tiles, blocks in launches.groups:
-            kernel[(tiles,)](
-                *(buffer, scales, moved, strides, blocks, layout.batch, units),
-                *launches.constants,
-                *more,
-                enable_fp_fusion=False,  # a fused multiply-add would round unlike the twins
-            )
+    constants = units, *launches.constants, *constants
+    pointers = buffer, scales, *moved, *[x for each in transforms if each for x in each[:-1]]
+    form = form_of(constants, pointers)
+    for tiles, blocks in launches.groups:
+        arguments = buffer, scales, moved, strides, blocks, layout.batch, *transforms, *constants
+        # A fused multiply-add would round unlike the twins.
+        launch(kernel, tiles, arguments, form, buffer.device, enable_fp_fusion=False)
 
 
 @functools.cache

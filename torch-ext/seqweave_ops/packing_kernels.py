@@ -34,15 +34,15 @@ def pack_kernel(
     strides,  # four for each tensor
     blocks,  # three words for each block
     batch,
+    q_transform,  # not one tuple of both: Triton 3.6 fails on a None nested that deep
+    k_transform,
     UNITS: tl.constexpr,  # for each tensor: what its strides count in; 0 if the last is not 1
     WIDTHS: tl.constexpr,  # for each tensor: its head width; 0 if it does not travel
     VECTORS: tl.constexpr,  # for each tensor: its tile's height
     COLUMNS: tl.constexpr,  # for each tensor: its tile's width
     BUFFER_UNIT: tl.constexpr,  # what block offsets count in
     PEAK: tl.constexpr,  # what scaling makes of a vector's largest magnitude
-    TRANSFORMED: tl.constexpr,  # for each tensor: whether the rest applies to it
-    q_transform,  # not one tuple of both: Triton 3.6 fails on a None nested that deep
-    k_transform,
+    TRANSFORMED: tl.constexpr,  # for each tensor: whether a transform applies to it
     EPS: tl.constexpr,  # for each tensor, as are the next two; see `norm_rope.kernel_arguments`
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,

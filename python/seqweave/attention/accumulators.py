@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from seqweave.attention.coverage import Coverage
 from seqweave.attention.exchange import Route, at_least_fp32
 from seqweave.plan.tiles import Region
 from seqweave_ops.packing import Tensors
@@ -22,33 +23,38 @@ def _empty(route: Route, index: int, dtype: torch.dtype, device: torch.device) -
     return torch.empty(shape, dtype=dtype, device=device).transpose(0, 1)
 
 
+def _sum_dtype(dtype: torch.dtype, coverage: Coverage) -> torch.dtype:
+    """A sum of two terms is taken in fp32 and rounded once, whatever holds it."""
+    return at_least_fp32(dtype) if coverage.terms > 2 else dtype
+
+
 class OutputSlab:
     """An outbound slab's output, [B, rows, h, Dv], and log-sum-exp, [B, rows, h]."""
 
     def __init__(
-        self, route: Route, merged: bool, device: torch.device, result: Tensor | None
+        self, route: Route, coverage: Coverage, device: torch.device, result: Tensor | None
     ) -> None:
         """A slab that stays on this rank is built in the call's `result`, if one is given."""
         self._route = route
         self._result = result if route.at_home else None
         self._device = device
-        self._dtype = at_least_fp32(route.slab.dtype) if merged else route.slab.dtype
+        self._dtype = _sum_dtype(route.slab.dtype, coverage)
+        self._coverage = coverage
         self._held: tuple[Tensor, Tensor | None] | None = None
 
     def add(self, region: Region, partial: bool, out: Tensor, lse: Tensor | None) -> None:
-        if region.is_whole and not partial:
+        if region.is_whole and self._coverage.terms == 1:
             self._held = out, lse
-            return
-        if region.is_whole and self._held is None and lse is not None:
-            # Copies, since the merges to come write in place.
-            self._held = self._room().copy_(out), lse.clone()
             return
         total, total_lse = self._contents()
         assert total_lse is not None
         total, total_lse = select(total, region), select(total_lse, region)
-        if partial:
+        if partial and id(region) not in self._coverage.first:
             assert lse is not None
-            total.lerp_(out.to(total.dtype), torch.sigmoid(lse - total_lse).unsqueeze(-1))
+            merged = total.to(lse.dtype)
+            merged.lerp_(out.to(lse.dtype), torch.sigmoid(lse - total_lse).unsqueeze(-1))
+            if merged is not total:
+                total.copy_(merged)
             torch.logaddexp(total_lse, lse, out=total_lse)
         else:
             total.copy_(out)
@@ -68,7 +74,7 @@ class OutputSlab:
 
     def _contents(self) -> tuple[Tensor, Tensor | None]:
         if self._held is None:
-            out = self._room().zero_()
+            out = self._room() if self._coverage.is_filled else self._room().zero_()
             self._held = (
                 out,
                 out.new_full(out.shape[:3], -torch.inf, dtype=at_least_fp32(out.dtype)),
@@ -84,24 +90,24 @@ class OutputSlab:
 class GradientSlab:
     """The gradients of an inbound slab's q, k and v, summed over the tiles that read it."""
 
-    def __init__(self, route: Route, device: torch.device) -> None:
+    def __init__(self, route: Route, q: Coverage, kv: Coverage, device: torch.device) -> None:
         self._route = route
+        self._coverages = q, kv, kv
         self._device = device
         self._sums: list[Tensor | None] = [None, None, None]
 
     def add(self, index: int, region: Region, grad: Tensor) -> None:
         if not self._route.slab.widths[index]:
             return
-        total, wide = self._sums[index], at_least_fp32(grad.dtype)
-        if region.is_whole:
-            # Not in place: the first term may be a kernel's view of something else.
-            self._sums[index] = grad if total is None else total.to(wide) + grad
+        total, coverage = self._sums[index], self._coverages[index]
+        if region.is_whole and coverage.terms == 1:
+            self._sums[index] = grad
             return
         if total is None:
-            total = _empty(self._route, index, wide, self._device).zero_()
-        total = total.to(wide)
-        select(total, region).add_(grad)
-        self._sums[index] = total
+            total = _empty(self._route, index, _sum_dtype(grad.dtype, coverage), self._device)
+            self._sums[index] = total if coverage.is_filled else total.zero_()
+        part = select(total, region)
+        (part.copy_ if id(region) in coverage.first else part.add_)(grad)
 
     def finish(self) -> Tensors:
         layout = self._route.slab

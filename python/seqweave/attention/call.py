@@ -126,7 +126,9 @@ def prepare(
     exact_mask = mask is None or mask.dtype in (torch.bool, dtype) or context.autocast
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
     hides_keys = _is_boolean(mask) and not varies_along(mask)[1] and scale >= LEAST_SCALE
-    kernel = named or default_kernel(q, v, dtype, exact_mask, hides_keys, needs, problem.keys.total)
+    kernel = named or default_kernel(
+        q.device, dtype, problem.widths[1:], problem.keys.total, exact_mask, hides_keys, needs
+    )
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
@@ -226,6 +228,7 @@ def _setting(
         # Without what follows this rank's strides.
         native=Native(native.windows, packs_with(kernel, mask), native.merges, None, native.bands),
         copies_queries=named is not None or inputs.q_weight is not None or inputs.cos is not None,
+        is_default_kernel=named is None and usual is not MATH,
     )
 
 

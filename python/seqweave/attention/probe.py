@@ -20,7 +20,7 @@ from seqweave.randomness import is_capturing
 from seqweave.ranks import transport
 from seqweave.ranks.agreement import confirm, share
 
-# Starting points. The probe replaces the rates of the link and the kernel, and the lanes.
+# Starting points. The probe replaces the rates of the link and the kernels, and the lanes.
 TYPICAL_CPU = Machine(
     flops=6e10,
     link=1e8,
@@ -36,19 +36,20 @@ TYPICAL_CPU = Machine(
     edge_keys=256,
     stride_loss=0.028,
 )
-TYPICAL_GPU = Machine(
-    flops=4e14,
+TYPICAL_GPU = Machine(  # An H100, but for the links and the messages, which are assumed.
+    flops=6e14,
     link=1e11,
     latency=2e-5,
-    copy=1e12,
+    copy=1.4e12,
     lanes=132,
     lane_rows=128,
     call_overhead=5e-6,
     message_overhead=1e-5,
-    host_overhead=6e-5,
+    host_overhead=4.5e-5,
     far_link=1e10,
     byte_overhead=5e-13,
     edge_keys=64,
+    second_kernel=1.75,
 )
 
 _ALL_BACKENDS = [
@@ -108,7 +109,8 @@ def _measure(
     hosts = typical.hosts or (0,) * group.size()
     # Selective checkpointing must not record calls that its rerun will not make.
     with _disable_current_modes(), sdpa_kernel(_ALL_BACKENDS):
-        flops, lanes = map(min, zip(*share(group, _kernel(device, dtype)), strict=True))
+        rates = share(group, _kernels(device, dtype))
+        flops, second_flops, lanes = map(min, zip(*rates, strict=True))
         latency = _exchange_seconds(group, device, lambda sender, receiver: 16)
         near, far = (_link(group, device, hosts, latency, is_far) for is_far in (False, True))
     (link, solo), (far_link, far_solo) = near or far or (0, 0), far or near or (0, 0)
@@ -116,6 +118,7 @@ def _measure(
     return typical._replace(
         flops=even_flops,
         lanes=lanes,
+        second_kernel=typical.second_kernel if flops > 1.3 * second_flops else 1.0,
         latency=max(typical.latency, rounded(latency, 1) * (latency > 4 * typical.latency)),
         link=even_flops * rounded(link / flops, 12),
         far_link=even_flops * rounded(far_link / flops, 12),
@@ -166,8 +169,8 @@ def _exchange_seconds(
     return float(min(map(max, zip(*share(group, times), strict=True))))
 
 
-def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
-    """Operations a second, and how many lanes share them."""
+def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[float, float, int]:
+    """Operations a second with cuDNN allowed and without, and how many lanes share them."""
     clock = time.perf_counter
     if device.type == "cpu":
         lanes = torch.get_num_threads()
@@ -178,9 +181,15 @@ def _kernel(device: torch.device, dtype: torch.dtype) -> tuple[float, int]:
         shape = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128)
     q = torch.full(shape, 0.1, dtype=dtype, device=device)
     attend = partial(F.scaled_dot_product_attention, q, q, q)
-    # A core that was idle takes several runs to reach its speed.
-    seconds = min(min(_times(attend, device, clock)) for _ in range(4))
-    return 4 * q.numel() * shape[2] / seconds, lanes
+
+    def rate() -> float:
+        # A core that was idle takes several runs to reach its speed.
+        seconds = min(min(_times(attend, device, clock)) for _ in range(4))
+        return 4 * q.numel() * shape[2] / seconds
+
+    best = rate()
+    with sdpa_kernel(_ALL_BACKENDS[1:]):
+        return best, best if q.is_cpu else rate(), lanes
 
 
 def _times(

@@ -3,11 +3,9 @@
 from collections import defaultdict
 from functools import lru_cache
 
+from seqweave.plan.cost import CUDNN_SHAPES
 from seqweave.plan.steps import Attend, Plan, Start, Wait
 from seqweave.plan.tiles import Region, Tile
-
-# cuDNN builds a graph for each shape and stride, which takes 55 ms or more.
-CUDNN_SHAPES = 2
 
 
 @lru_cache(maxsize=16)

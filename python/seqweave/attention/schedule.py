@@ -11,6 +11,7 @@ from torch import Tensor
 from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
 from seqweave.attention.call import Call
+from seqweave.attention.coverage import UNCOVERED, coverages
 from seqweave.attention.exchange import Exchange, at_least_fp32, routes
 from seqweave.attention.kernels.base import KernelResult
 from seqweave.attention.local import LocalAttention
@@ -47,8 +48,10 @@ def forward(
     saved = Saved([], [], [], [])
     output = q.new_empty(*q.shape[:3], v.shape[3], dtype=call.dtype)
     unsaved = None if training else output  # The caller may write to it.
+    covered = coverages(plan, "out")
     results = {
-        m: OutputSlab(route[m], m in plan.merged, call.device, unsaved) for m in plan.outbound
+        m: OutputSlab(route[m], covered.get(m, UNCOVERED), call.device, unsaved)
+        for m in plan.outbound
     }
 
     def attend(tile: Tile) -> None:
@@ -112,7 +115,11 @@ def backward(
     slabs = dict(zip(kept, saved.slabs, strict=False))
     outputs = dict(zip(plan.outbound, saved.outputs, strict=True))
     kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
-    sums = {message: GradientSlab(route[message], call.device) for message in plan.inbound}
+    of_q, of_kv = coverages(plan, "q"), coverages(plan, "kv")
+    sums = {
+        m: GradientSlab(route[m], of_q.get(m, UNCOVERED), of_kv.get(m, UNCOVERED), call.device)
+        for m in plan.inbound
+    }
     output_grads: dict[Message, Tensor] = {}
     shared = _sums_keys(plan)
     dq, dk, dv = (_input_gradient(call, index) for index in range(3))

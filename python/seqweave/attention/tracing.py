@@ -1,5 +1,6 @@
 """Names the schedule's steps for torch.profiler and Nsight Systems."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -9,13 +10,14 @@ import torch
 from torch._C._profiler import _RecordFunctionFast
 
 Mark = Callable[[str], AbstractContextManager[object]]
-_mark: Mark | None = None
+# NVTX reports only to a tool that has named itself here before the process began.
+_IS_RECORDED = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not None
+_mark: Mark | None = torch.cuda.nvtx.range if _IS_RECORDED else None
 
 
 def traced(action: str, subject: str) -> AbstractContextManager[object]:
     name = f"seqweave::{action} {subject}"
-    mark = _mark or (torch.cuda.nvtx.range if torch.cuda.is_initialized() else None)
-    return _RecordFunctionFast(name) if mark is None else _also_marked(name, mark)
+    return _RecordFunctionFast(name) if _mark is None else _also_marked(name, _mark)
 
 
 @contextmanager

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from seqweave.plan.bands import Native, strip_rows
 from seqweave.plan.footprint import Flow, footprint, own_keys_share
+from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Division, Problem
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
+CUDNN_SHAPES = 2  # of a plan. It builds a graph for each shape and stride, in 50 ms or more.
+# The host's time, in packs, as measured on an H100's.
+HOST_START, HOST_CALL, HOST_MERGE, HOST_MESSAGE = 5, 3, 3, 2
 
 
 class Machine(NamedTuple):
@@ -22,11 +26,12 @@ class Machine(NamedTuple):
     lane_rows: int | None  # query rows that one lane takes at a time; None is a whole head
     call_overhead: float  # device time lost around a pack or a kernel call
     message_overhead: float  # compute time lost to each all-to-all
-    host_overhead: float  # host time for a call, which a GPU hides while it has work
+    host_overhead: float  # host time for a pack, which a GPU hides while it has work
     far_link: float  # as `link`, from other machines
     byte_overhead: float  # compute time lost to each byte that a rank receives
     edge_keys: int  # computed in vain by each row that has a diagonal edge
     stride_loss: float = 0.0  # of the kernel's speed, each time that a call's key heads double
+    second_kernel: float = 1.0  # how many times as long the calls take that cuDNN does not get
     solo: float = 1.0  # how many times as fast a rank is while the others receive nothing
     far_solo: float = 1.0
     hosts: tuple[int, ...] = ()  # each rank's machine, where there are several
@@ -42,6 +47,7 @@ class Setting(NamedTuple):
     may_cut_keys: bool = True
     native: Native = Native(windows=True, documents=True)
     copies_queries: bool = False  # even where they stay on their rank
+    is_default_kernel: bool = True
 
 
 class Prediction(NamedTuple):
@@ -59,6 +65,10 @@ class Load(NamedTuple):
     batch: int
     rows: float  # of a head
     rows_per_call: float
+    loose_pieces: int  # chunks that the replay's timeline leaves out: loans, and ends of heads
+    cuts: int  # the kernel calls for one chunk, where rows or keys are not all in one square
+    merges_cuts: bool
+    second_kernel: float  # as the machine's, for calls past the few shapes that cuDNN gets
     keys_per_row: float
     compute: float  # seconds, at the kernel's best rate
     own_rows: float  # the share of the work that lies in a rank's own rows
@@ -69,10 +79,17 @@ class Load(NamedTuple):
     elements: tuple[float, ...]  # that a worker holds of the same three
     refetches: bool
 
-    def at_best(self, backward: bool) -> Prediction:
+    @property
+    def least_launches(self) -> float:
+        calls = self.cuts * (HOST_CALL + HOST_MERGE * self.merges_cuts)
+        return HOST_START + self.loose_pieces * (calls + 3 * HOST_MESSAGE)
+
+    def at_best(self, machine: Machine, backward: bool) -> Prediction:
         compute = self.compute * (BACKWARD_WORK if backward else 1) + self.stolen
         wire = sum(self.wire) + self.wire[1] * (backward and self.refetches)
-        return Prediction(max(compute, wire), compute, wire)
+        return Prediction(
+            max(compute, wire, self.least_launches * machine.host_overhead), compute, wire
+        )
 
 
 def rounded(value: float, steps: int = 8) -> float:
@@ -99,15 +116,23 @@ def load_of(problem: Problem, division: Division, machine: Machine, setting: Set
     moved = sum(flow.mean for flow in (*counted.near, *counted.far))
     runs = len(problem.queries.shards[0]) if division.row_groups > 1 else 1
     per_call = _rows_per_call(problem.pattern, setting.native)
+    is_sparse = pattern.low is not None or pattern.stripe_count > FEW
+    second_kernel = machine.second_kernel if setting.is_default_kernel else 1.0
+    is_cut = pattern.high is not None and (division.row_groups > 1 or division.share_heads)
+    heads = max(1, round(counted.heads)) if division.balance else round(counted.heads, 2)
     return Load(
         division,
-        max(1, round(counted.heads)) if division.balance else round(counted.heads, 2),
+        heads,
         problem.group_size,
         problem.batch,
         rounded(counted.rows),
         rounded(min(per_call, counted.rows / max(runs, 1)), 2),
+        max(0, counted.pieces - (heads >= 1) - (heads % 1 > 0)),
+        2 * min(max(runs, 1), 2) if is_cut else 1,
+        is_cut and not is_sparse,
+        1.0 if is_sparse else second_kernel,
         rounded(mean_keys, 2),
-        rounded(flops / machine.flops, 32),
+        rounded(flops / machine.flops * (second_kernel if is_sparse else 1), 32),
         1 - rounded(counted.lent_work, 16),
         rounded((counted.near.q.most + counted.far.q.most) / (counted.q or 1), 4),
         1 - rounded(1 - own_keys_share(problem), 4 if problem.pattern.documents else 16),

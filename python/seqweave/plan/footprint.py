@@ -37,6 +37,7 @@ class Footprint(NamedTuple):
     lent_work: float  # the part of it that lies in rows of other ranks, from 0 to 1
     heads: float
     rows: int  # of a head
+    pieces: int  # the fewest chunks
     q: float  # elements that a worker holds
     kv: float
     out: float
@@ -87,6 +88,7 @@ def footprint(problem: Problem, division: Division, hosts: tuple[int, ...] = ())
     refetches = division.row_groups > 1 and kept > max(kept_limit(problem), 1.1 * without_keys)
     return Footprint(
         *(work, busiest, lent, heads, max(count(group.rows) for group in groups)),
+        max(sum(share.pieces for share in mine) for mine in by_rank),
         *(rows * q_width, keys * kv_width, rows * v_width),
         without_keys if refetches else kept,
         refetches,

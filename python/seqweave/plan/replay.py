@@ -4,7 +4,17 @@ from itertools import accumulate
 from math import ceil, log2
 from typing import NamedTuple
 
-from seqweave.plan.cost import BACKWARD_WORK, Load, Machine, Prediction, Setting
+from seqweave.plan.cost import (
+    BACKWARD_WORK,
+    CUDNN_SHAPES,
+    HOST_CALL,
+    HOST_MERGE,
+    HOST_MESSAGE,
+    Load,
+    Machine,
+    Prediction,
+    Setting,
+)
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.timeline import OWN, Slot, timeline
 from seqweave.plan.work import cut_heads
@@ -36,7 +46,8 @@ class Replay:
         self._rows = [load.own_rows, *[(1 - load.own_rows) / rest] * rest]
         self._keys = [load.own_keys, *[(1 - load.own_keys) / rest] * rest]
         self._compute, self._overhead = [0.0] * len(line.events), [0.0] * len(line.events)
-        self._launches = 0.0
+        self._launches = load.least_launches
+        self._shapes: set[tuple[object, ...]] = set()
         self._transfers: dict[Slot, _Transfer] = {}
         keys: list[Slot] = []
         for (heads, key_share), ins, outs in zip(chunks, line.inbound, line.outbound, strict=True):
@@ -44,12 +55,16 @@ class Replay:
             self._add_tiles(heads, ins, keys, outs)
             for slot in *ins, *outs:
                 self._transfers[slot] = self._transfer(slot, heads / load.heads, key_share)
+        # The largest shapes go to cuDNN. The roots are fitted to the tiles of real plans.
+        shapes = (len(self._shapes) + load.loose_pieces / 2) * load.cuts**0.5
+        rest = max(0, 1 - (CUDNN_SHAPES / max(1, shapes)) ** 0.5)
+        self._speed = 1 + rest * (load.second_kernel - 1)
 
     def predict(self, backward: bool, link_factor: float = 1.0) -> Prediction:
         machine, refetches = self._machine, backward and self._load.refetches
         lends = self._load.division.balance > 0
         clock = link_free = wire = 0.0
-        speed, launches = BACKWARD_WORK if backward else 1, self._launches
+        speed, launches = self._speed * (BACKWARD_WORK if backward else 1), self._launches
         stolen = self._load.stolen / (sum(self._load.wire) or 1)
         arrives: dict[Slot, float] = {}
         numbered = list(enumerate(self._line.events))
@@ -61,7 +76,7 @@ class Replay:
             else:
                 elements, packing, seconds, key_seconds, messages = self._transfers[slot]
                 clock += packing + messages * machine.message_overhead
-                launches += bool(elements) + 2 * messages
+                launches += bool(elements) + HOST_MESSAGE * messages
                 if messages:
                     clock += stolen * seconds
                     seconds = (seconds + key_seconds * refetches) / link_factor
@@ -110,19 +125,29 @@ class Replay:
     def _add_tiles(self, heads: float, ins: list[Slot], keys: list[Slot], outs: list[Slot]) -> None:
         load, machine, merges = self._load, self._machine, len(keys) > 1
         share = heads / load.heads
+        is_narrow = self._setting.item_bytes < 4
         for part, rows in enumerate(self._rows if len(ins) > 1 or len(outs) > 1 else [1.0]):
             all_rows = max(1.0, load.rows * rows * min(heads, 1))
             per_call = min(all_rows, load.rows_per_call)
             seconds = load.compute * share * rows * self._slowdown(ceil(heads), per_call)
             # A merge reads and writes the rows that see other ranks' keys again, in fp32.
             merged = merges * 3 * load.elements[2] * share * rows * min(1, 4 * (1 - load.own_keys))
+            if is_narrow:  # There are casts too, of all the slab if it must be held in fp32.
+                casts = (
+                    8
+                    if len(keys) * (load.cuts if load.merges_cuts else 1) > 2
+                    else 2 * (merges or load.merges_cuts)
+                )
+                merged = 2 * merged + casts * load.elements[2] * share * rows / len(keys)
             for kv, work in zip(keys, self._keys if merges else [1.0], strict=True):
                 if rows and work:
                     place = self._line.place(ins[part % len(ins)], kv, outs[part % len(outs)])
                     calls = 1 + merges + REPEATED_CALL * (ceil(all_rows / per_call * work) - 1)
                     self._compute[place] += seconds * work
                     self._overhead[place] += calls * machine.call_overhead + merged / machine.copy
-                    self._launches += calls
+                    self._launches += max(calls - merges, load.cuts) * HOST_CALL
+                    self._launches += (merges or load.merges_cuts) * load.cuts * HOST_MERGE
+                    self._shapes.add((part, heads, len(outs), len(keys), kv.part or 0))
 
     def _slowdown(self, heads: int, rows: float) -> float:
         load, machine = self._load, self._machine

@@ -40,9 +40,9 @@ def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     result = problem.queries.total / problem.ranks * problem.batch * problem.heads
     result *= problem.widths[2]
     room = MEMORY_LIMIT * (max(best.memory, _lean(by_heads[0], machine, setting)) + result) - result
-    rivals = sorted(loads[len(by_heads) :], key=lambda load: _bound(load, setting))
+    rivals = sorted(loads[len(by_heads) :], key=lambda load: _bound(load, machine, setting))
     for load in rivals[:MOST_RIVALS]:
-        if _bound(load, setting) < best.score:
+        if _bound(load, machine, setting) < best.score:
             tuned = _tune(load, machine, setting, None if setting.training else _coarse(room))
             best = tuned if tuned.score < LEAST_GAIN * best.score else best
     return best.pipeline
@@ -92,9 +92,9 @@ def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
                 yield division
 
 
-def _bound(load: Load, setting: Setting) -> float:
+def _bound(load: Load, machine: Machine, setting: Setting) -> float:
     passes = (False, True)[: 1 + setting.training]
-    return sum(_priced(load.at_best(backward)) for backward in passes)
+    return sum(_priced(load.at_best(machine, backward)) for backward in passes)
 
 
 @lru_cache(maxsize=64)

@@ -40,6 +40,12 @@ class Share(NamedTuple):
     def touched_heads(self) -> range:
         return range(floor(self.start), ceil(self.stop) if self.heads else 0)
 
+    @property
+    def pieces(self) -> int:
+        """The fewest chunks: one of whole heads, and one for each head that it has part of."""
+        whole = max(0, floor(self.stop) - ceil(self.start))
+        return bool(whole) + len(self.touched_heads) - whole
+
 
 @lru_cache(maxsize=64)
 def row_groups(problem: Problem, count: int) -> list[RowGroup]:

@@ -54,7 +54,6 @@ class Plan:
     steps: list[Step]  # Backward takes them from last to first.
     last_use: dict[Message, Tile]  # after which tile forward frees an inbound slab
     first_use: dict[Message, Tile]  # and backward an outbound one
-    merged: frozenset[Message]  # outbound slabs that are built from partial tiles
     refetched: frozenset[Message]  # inbound slabs that forward does not keep
     key_terms: int  # the most gradients that are summed for one of this rank's keys
     has_unread_keys: bool
@@ -89,7 +88,6 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
         steps,
         {region.message: tile for tile in calls for region in (tile.q, tile.kv)},
         {tile.out.message: tile for tile in reversed(calls)},
-        frozenset(tile.out.message for tile in calls if tile.partial),
         frozenset(message for message in inbound if refetches and message.has_keys),
         *_key_readers(problem, work, rank),
     )

@@ -4,6 +4,7 @@ SDPA itself hides the log-sum-exp, which merging tiles and a hand-written backwa
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -164,8 +165,9 @@ class Cudnn(CudaFlash):
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         if 1 in (q.shape[1], k.shape[1]):
             return FLASH.forward(q, k, v, options)
-        out, lse, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention.default(
-            *_swapped(q, k, v), options.mask, True, 0.0, options.causal, scale=options.scale
+        q, k, v = _swapped(q, k, v)
+        out, lse, *_, seed, offset, _ = torch._scaled_dot_product_cudnn_attention(
+            q, k, v, options.mask, True, 0.0, options.causal, scale=options.scale
         )
         return KernelResult(out.transpose(1, 2), lse.flatten(2), (seed, offset), lse.shape)
 
@@ -224,27 +226,49 @@ CUDNN_WORK = CUDNN.abilities - {"documents"}
 
 
 def default_kernel(
-    q: Tensor,
-    v: Tensor,
+    device: torch.device,
     dtype: torch.dtype,
+    widths: tuple[int, int],
+    tokens: int,
     exact_mask: bool,
     hides_keys: bool,
     needs: frozenset[str],
-    tokens: int,
 ) -> Kernel:
     """The fastest operator that `sdpa_kernel` allows and that has the abilities in `needs`.
 
     `exact_mask` says that any mask may be cast to `dtype`, and `hides_keys` that there is one that
     `KeyMasked` can take. Ranks may choose differently: the choice changes no message.
     """
+    switches = (
+        backends.flash_sdp_enabled(),
+        backends.cudnn_sdp_enabled(),
+        backends.mem_efficient_sdp_enabled(),
+        backends.math_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        *torch._C._get_sdp_priority_order(),
+    )
+    return _fastest(device, dtype, widths, tokens, exact_mask, hides_keys, needs, switches)
 
+
+@lru_cache(maxsize=64)
+def _fastest(
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, int],
+    tokens: int,
+    exact_mask: bool,
+    hides_keys: bool,
+    needs: frozenset[str],
+    switches: tuple[int, ...],  # that torch's answers follow
+) -> Kernel:
     def able(kernel: Kernel) -> bool:
         return needs - {"window"} <= kernel.abilities
 
     def parameters(kernel: FusedKernel | KeyMasked) -> backends.SDPAParams:
         keys, values = (
-            q.new_empty(width, dtype=dtype).expand(1, 1, max(2, tokens), -1)
-            for width in kernel.padded_widths(q.shape[3], v.shape[3])
+            torch.empty(width, dtype=dtype, device=device).expand(1, 1, max(2, tokens), -1)
+            for width in kernel.padded_widths(*widths)
         )
         keys.requires_grad_("backward" in needs)
         return backends.SDPAParams(keys, keys, values, None, 0.0, False, False)
@@ -256,9 +280,9 @@ def default_kernel(
         choice = torch._fused_sdp_choice(asked.query, asked.key, asked.value)
         return bool(choice == SDPBackend.CUDNN_ATTENTION.value)
 
-    if q.is_cpu:
+    if device.type == "cpu":
         return CPU_FLASH if able(CPU_FLASH) and backends.flash_sdp_enabled() else MATH
-    if not q.is_cuda:
+    if device.type != "cuda":
         return MATH
     flash = MASKED_FLASH if hides_keys else FLASH
     with torch.enable_grad():  # some head widths are supported in forward only
