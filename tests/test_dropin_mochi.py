@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dropin_cases import check_map, check_one_loss, draw, interleaved_pair, leaf, same
-from seqweave.dropin import _exchange, mochi
+from seqweave.dropin import mochi
 
 
 def with_group(group, check, *args):
@@ -69,22 +69,6 @@ def test_the_functions_take_any_dtype(ranks):
     ranks(2).run(with_group, round_trip, dtypes)
 
 
-def through_kernels(group):
-    from seqweave_ops import packing
-
-    with (
-        mock.patch.object(packing, "pack_triton", wraps=packing.pack_triton) as packs,
-        mock.patch.object(packing, "unpack_triton", wraps=packing.unpack_triton) as unpacks,
-    ):
-        round_trip(group, [torch.bfloat16])
-    assert (packs.call_count, unpacks.call_count) == (2, 1)
-
-
-def test_the_exchanges_run_the_triton_kernels(ranks):
-    pytest.importorskip("triton")
-    ranks(2).run(with_group, through_kernels, backend="triton")
-
-
 def compiled(group):
     def layer(x):
         q, k, v = mochi.all_to_all_collect_tokens(x, 2)
@@ -105,15 +89,6 @@ def compiled(group):
 
 def test_under_torch_compile(ranks):
     ranks(2).run(with_group, compiled)
-
-
-def fused_on_one_rank(group):
-    with mock.patch.object(_exchange, "is_watched", lambda: group.rank() == 1):
-        exchanges(group)
-
-
-def test_the_fused_exchange_meets_the_plain_one(ranks):
-    ranks(2).run(with_group, fused_on_one_rank)
 
 
 def state(group):

@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup, ReduceOp
 from seqweave import collectives
 from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
-from seqweave.dropin._exchange import collect_heads, collect_tokens
 from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group, resolve
 from seqweave.ranks.agreement import share
@@ -107,12 +106,10 @@ def all_to_all_4D(
         refuse(group, name, AssertionError(f"input must be 4D, not {list(input.shape)}"))
     if group is None or group.size() == 1:
         return input
-    if (scatter_idx, gather_idx) == (1, 2):
-        return collect_heads(input, group)
-    if (scatter_idx, gather_idx) != (2, 1):
+    if (scatter_idx, gather_idx) not in ((2, 1), (1, 2)):
         message = f"scatter_idx, gather_idx must be 2, 1 or 1, 2, not {scatter_idx}, {gather_idx}"
         refuse(group, name, RuntimeError(message))
-    return collect_tokens(input.unsqueeze(2), group).squeeze(2).contiguous()
+    return collectives.all_to_all(input, scatter_idx, gather_idx, group)
 
 
 def exchange_borders(

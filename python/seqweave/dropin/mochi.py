@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from seqweave import collectives
 from seqweave.collectives.request import place_in
-from seqweave.dropin._exchange import collect_heads, collect_tokens
 from seqweave.dropin._shared import gather_then_slice, or_world, refuse
 from seqweave.group import Group, resolve_parallel
 
@@ -68,7 +68,7 @@ def all_to_all_collect_tokens(x: Tensor, num_heads: int, group: Group = None) ->
         message = f"x must be [B, s, 3 * {num_heads} * D], not {list(x.shape)}"
         refuse(peers, name, ValueError(message))
     qkv = x.unflatten(2, (3, num_heads, x.shape[2] // (3 * num_heads)))
-    return (qkv if peers is None else collect_tokens(qkv, peers)).movedim(2, 0)
+    return (qkv if peers is None else collectives.all_to_all(qkv, 3, 1, peers)).movedim(2, 0)
 
 
 def all_to_all_collect_heads(x: Tensor, group: Group = None) -> Tensor:
@@ -76,7 +76,7 @@ def all_to_all_collect_heads(x: Tensor, group: Group = None) -> Tensor:
     name, peers = "all_to_all", _peers(group)
     if x.dim() != 4:
         refuse(peers, name, ValueError(f"x must be [B, S, H / P, D], not {list(x.shape)}"))
-    return (x if peers is None else collect_heads(x, peers)).flatten(2)
+    return (x if peers is None else collectives.all_to_all(x, 1, 2, peers)).flatten(2)
 
 
 # Callers use only `apply`. The ranks agree outside a Function, where grad mode can still be seen.
