@@ -47,6 +47,21 @@ def check_map(group, function, inputs, reference):
     same(x.grad, inputs[rank].grad)
 
 
+def check_mean_gradients(group, inputs, split, whole):
+    """`split` and `whole` both map the whole `inputs` to a whole output, and only `split` shards.
+
+    Every rank computes the same loss, so the mean of the ranks' gradients is one process's.
+    """
+    ours, theirs = [leaf(x) for x in inputs], [leaf(x) for x in inputs]
+    output, expected = split(*ours), whole(*theirs)
+    same(output, expected)
+    for each in output, expected:
+        (each * draw(90, *each.shape)).sum().backward()
+    for x, reference in zip(ours, theirs, strict=True):
+        dist.all_reduce(x.grad, group=group)
+        same(x.grad / group.size(), reference.grad)
+
+
 def check_one_loss(group, function, inputs, reference):
     """As `check_map`, where every rank gets `reference(inputs)` and its one loss counts once."""
     rank = group.rank()

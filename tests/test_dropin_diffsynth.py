@@ -10,11 +10,12 @@ from torch import nn
 
 import seqweave as sw
 from dropin_cases import draw, leaf, same
+from seqweave.dropin import _sequence_group
 from seqweave.dropin import diffsynth as usp
 
 
 def with_usp(group, check, *args):
-    with mock.patch.object(usp, "_group", None):
+    with mock.patch.object(_sequence_group, "_group", None):
         usp.initialize_usp("cpu")
         return check(group, *args)
 

@@ -198,6 +198,26 @@ def test_diffsynths_own_pipeline_pads_the_shards_and_adds_vace(ranks):
     ranks(4).run(with_usp, pipeline)
 
 
+def unseeded_noise(group):
+    from diffsynth.pipelines.wan_video import WanVideoPipeline
+
+    def noise_of(pipeline, seed):
+        torch.manual_seed(seed)
+        return pipeline.generate_noise((1, 4, 3), seed=None)
+
+    pipeline, rank = WanVideoPipeline("cpu", torch.float32), group.rank()
+    first, own = noise_of(pipeline, 0), noise_of(pipeline, rank)
+    assert torch.equal(own, first) == (rank == 0), "a pipeline that is not split keeps its noise"
+    pipeline.dit = build(WanModel)
+    sys.modules["diffsynth.utils.xfuser"] = usp
+    pipeline.enable_usp()
+    assert torch.equal(noise_of(pipeline, rank), first)
+
+
+def test_with_no_seed_the_pipeline_starts_from_the_first_ranks_noise(ranks):
+    ranks(2).run(with_usp, unseeded_noise)
+
+
 def speech_to_video(group):
     from diffsynth.models.wan_video_dit_s2v import WanS2VModel
     from diffsynth.pipelines.wan_video import WanVideoPipeline, model_fn_wans2v

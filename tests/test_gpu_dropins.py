@@ -10,6 +10,8 @@ import test_dropin_diffsynth as diffsynth
 import test_dropin_mamba as mamba
 import test_dropin_minimax as minimax
 import test_dropin_mochi as mochi
+import test_dropin_wan as wan
+import test_dropin_xfuser as xfuser
 from dropin_cases import check_one_loss, draw, same
 from seqweave.dropin import cosmos
 
@@ -44,6 +46,8 @@ CHECKS = {
     "minimax halos": (minimax.halos,),
     "mochi exchanges": (mochi.with_group, mochi.exchanges),
     "mochi dtypes": (mochi.with_group, mochi.round_trip, [torch.bfloat16, torch.int16]),
+    "wan attention": (wan.attention,),
+    "xfuser attention": (xfuser.with_xfuser, xfuser.attention),
 }
 
 

@@ -1,6 +1,7 @@
-"""What the drop-ins share: the default group, refusals, and the gather whose backward slices."""
+"""What the drop-ins share: the world, refusals, and the gather whose backward slices."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,6 +15,31 @@ from seqweave.collectives.request import Request, place_in
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve, resolve_parallel
 from seqweave.ranks.agreement import agree
+
+
+def start_process_group(
+    device: torch.device | None = None,
+    backend: str | None = None,
+    local_rank: int | None = None,
+    **keywords: Any,
+) -> None:
+    """Unless one is running. The default device is the accelerator, if there is one."""
+    if dist.is_initialized():
+        return
+    device = device or torch.accelerator.current_accelerator(check_available=True)
+    device = device or torch.device("cpu")
+    if device.type != "cpu":
+        devices = torch.get_device_module(device)
+        if local_rank is None:
+            local_rank = int(
+                os.environ.get("LOCAL_RANK")
+                or os.environ.get("RANK")
+                or max(keywords.get("rank", 0), 0)
+            )
+        devices.set_device(local_rank % max(devices.device_count(), 1))
+    # Otherwise NCCL's kernels can starve behind the attention that they should overlap.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
+    dist.init_process_group(backend or dist.get_default_backend_for_device(device), **keywords)
 
 
 def or_world(group: Group) -> ProcessGroup | None:

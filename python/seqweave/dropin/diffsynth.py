@@ -6,23 +6,31 @@ when averaged over all ranks, as DDP and FSDP do.
 """
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partialmethod, wraps
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
 from seqweave import collectives
+from seqweave.collectives.broadcasting import broadcast
 from seqweave.collectives.request import place_in
 from seqweave.compiling import Arguments, Result, between_graphs
-from seqweave.dropin._shared import refuse
+from seqweave.dropin._sequence_group import (  # noqa: F401 (callers import them from here)
+    current_group,
+    form_groups,
+    get_data_parallel_rank,
+    get_data_parallel_world_size,
+    get_sequence_parallel_rank,
+    get_sequence_parallel_world_size,
+    get_sp_group,
+)
+from seqweave.dropin._shared import refuse, start_process_group
 from seqweave.dropin._wan_attention import (
     Positions,
     agree_on_forward,
@@ -36,58 +44,11 @@ from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
 
 
-@dataclass(frozen=True)
-class SequenceGroup:
-    """What DiffSynth uses of xfuser's group object."""
-
-    device_group: ProcessGroup | None
-
-    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
-        return collectives.all_gather(x, dim, self.device_group)
-
-
-_group: ProcessGroup | None = None
-
-
 def initialize_usp(device_type: str | torch.device, sp_size: int | None = None) -> None:
     """Make groups of `sp_size` consecutive ranks; the rest is data parallel. All ranks call it."""
-    global _group
-    device = torch.device(device_type)
-    if not dist.is_initialized():
-        if device.type != "cpu":
-            devices = torch.get_device_module(device)
-            local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("RANK", "0")
-            devices.set_device(int(local_rank) % max(devices.device_count(), 1))
-        # Otherwise NCCL's kernels can starve behind the attention that they should overlap.
-        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
-        dist.init_process_group(dist.get_default_backend_for_device(device))
-    world = dist.group.WORLD
-    assert world is not None
-    size = world.size() if sp_size is None else sp_size
-    agree(world, "initialize_usp", {"sp_size": size})
-    if size < 1 or world.size() % size:
-        raise ValueError(f"sp_size {size} does not divide the world of {world.size()} ranks")
-    _group = world if size == world.size() else dist.new_subgroups(size)[0]
-
-
-def get_sequence_parallel_rank() -> int:
-    return place_in(_group)[0]
-
-
-def get_sequence_parallel_world_size() -> int:
-    return place_in(_group)[1]
-
-
-def get_data_parallel_rank() -> int:
-    return place_in(dist.group.WORLD)[0] // get_sequence_parallel_world_size()
-
-
-def get_data_parallel_world_size() -> int:
-    return place_in(dist.group.WORLD)[1] // get_sequence_parallel_world_size()
-
-
-def get_sp_group() -> SequenceGroup:
-    return SequenceGroup(_group)
+    start_process_group(torch.device(device_type))
+    form_groups(dist.get_world_size() if sp_size is None else sp_size, "initialize_usp")
+    _adapt_noise()
 
 
 def sinusoidal_embedding_1d(dim: int, position: Tensor) -> Tensor:
@@ -105,7 +66,7 @@ def pad_freqs(original_tensor: Tensor, target_len: int) -> Tensor:
 def rope_apply(x: Tensor, freqs: Tensor, num_heads: int) -> Tensor:
     """Rotate the local [B, s, H * D] by its rows of the whole complex [S, 1 or H, D/2] `freqs`."""
     return rotated(
-        x, pad_freqs(locate(x, freqs, _group, "rope_apply").turns, x.shape[1]), num_heads
+        x, pad_freqs(locate(x, freqs, current_group(), "rope_apply").turns, x.shape[1]), num_heads
     )
 
 
@@ -113,8 +74,8 @@ def usp_attn_forward(self: nn.Module, x: Tensor, freqs: Tensor | Positions) -> T
     """A Wan `SelfAttention`'s forward on this rank's shard, padded or not."""
     if isinstance(freqs, Positions):
         return attend(self, x, freqs)
-    with guard(_group, "usp_attn_forward"):
-        positions = agree_on_forward(self, [x], freqs, _group, "usp_attn_forward")
+    with guard(current_group(), "usp_attn_forward"):
+        positions = agree_on_forward(self, [x], freqs, current_group(), "usp_attn_forward")
         _adapt_speech_to_video()
         return attend(self, x, positions)
 
@@ -122,7 +83,7 @@ def usp_attn_forward(self: nn.Module, x: Tensor, freqs: Tensor | Positions) -> T
 def _guarded(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(forward)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with guard(_group, forward.__name__, spans_backward=True):
+        with guard(current_group(), forward.__name__, spans_backward=True):
             return forward(*args, **kwargs)
 
     return call
@@ -148,12 +109,20 @@ def usp_dit_forward(
     context = self.text_embedding(context)
     if self.has_image_input:
         if y is None or clip_feature is None:
-            refuse(_group, name, ValueError("a model with image input needs y and clip_feature"))
+            refuse(
+                current_group(),
+                name,
+                ValueError("a model with image input needs y and clip_feature"),
+            )
         x = torch.cat([x, y], 1)
         context = torch.cat([self.img_emb(clip_feature), context], 1)
     tokens, grid = _tokens_and_grid(self.patchify(x))
     if any(length > len(table) for length, table in zip(grid, self.freqs, strict=True)):
-        refuse(_group, name, ValueError(f"the grid {grid} is beyond the model's rotary tables"))
+        refuse(
+            current_group(),
+            name,
+            ValueError(f"the grid {grid} is beyond the model's rotary tables"),
+        )
     freqs = _grid_freqs(self.freqs, grid, tokens.device)
 
     offload = self.training and use_gradient_checkpointing_offload
@@ -163,7 +132,7 @@ def usp_dit_forward(
         self,
         [x, context, modulation],
         freqs,
-        _group,
+        current_group(),
         name,
         grid=grid,
         checkpointing=recompute,
@@ -172,7 +141,7 @@ def usp_dit_forward(
     for block in self.blocks:
         x = _run(block, recompute, offload, x, context, modulation, positions)
     x = self.head(x, time)[:, : positions.count]
-    x = collectives.all_gather(x, 1, _group, sizes=positions.sizes, check=False)
+    x = collectives.all_gather(x, 1, current_group(), sizes=positions.sizes, check=False)
     return self.unpatchify(x, grid)
 
 
@@ -195,7 +164,7 @@ def usp_vace_forward(
         self,
         [x, context, t_mod, *videos],
         freqs,
-        _group,
+        current_group(),
         "usp_vace_forward",
         vace_context=[list(video.shape) for video in videos],
         checkpointing=recompute,
@@ -210,7 +179,7 @@ def usp_vace_forward(
 
 def get_current_chunk(x: Tensor, dim: int = 1) -> Tensor:
     """This rank's ceil(S / P) rows of the whole `x`, with zeros past its end."""
-    rank, size = place_in(_group)
+    rank, size = place_in(current_group())
     rows = -(-x.shape[dim] // size)
     start, stop = (min(edge * rows, x.shape[dim]) for edge in (rank, rank + 1))
     return padded(x.narrow(dim, start, stop - start), dim, rows)
@@ -222,7 +191,7 @@ def gather_all_chunks(x: Tensor, seq_len: int | None = None, dim: int = 1) -> Te
 
 
 def all_to_all_4d(x: Tensor, scatter_dim: int, gather_dim: int) -> Tensor:
-    return collectives.all_to_all(x, scatter_dim, gather_dim, _group)
+    return collectives.all_to_all(x, scatter_dim, gather_dim, current_group())
 
 
 def is_evenly_divisible(seq_len: int) -> bool:
@@ -232,6 +201,25 @@ def is_evenly_divisible(seq_len: int) -> bool:
 @between_graphs
 def _checksums(**whole: object) -> dict[str, str]:
     return fingerprints(whole) if get_sequence_parallel_world_size() > 1 else {}
+
+
+def _adapt_noise() -> None:
+    """With no seed, each rank of DiffSynth's pipeline would denoise its own noise."""
+    try:
+        pipeline = import_module("diffsynth.diffusion.base_pipeline").BasePipeline
+    except ImportError:  # the functions here also serve copies of the model alone
+        return
+    stock = vars(pipeline)["generate_noise"]
+    if not isinstance(stock, partialmethod):
+        pipeline.generate_noise = partialmethod(_first_ranks_noise, stock)
+
+
+def _first_ranks_noise(
+    pipeline: Any, stock: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    noise = stock(pipeline, *args, **kwargs)
+    is_split = getattr(pipeline, "use_unified_sequence_parallel", False)
+    return broadcast(noise, current_group()) if is_split else noise
 
 
 @between_graphs
@@ -257,10 +245,11 @@ def _inject_audio(
     audio, length = (audio_emb_global, audio_emb), int(original_seq_len)
     forward = model.blocks[block_idx].self_attn.forward
     is_split = getattr(forward, "__func__", None) is usp_attn_forward
-    if _group is None or not is_split or block_idx not in model.audio_injector.injected_block_id:
+    group = current_group()
+    if group is None or not is_split or block_idx not in model.audio_injector.injected_block_id:
         return stock(model, block_idx, hidden_states, *audio, length, use_unified_sequence_parallel)
     if not use_unified_sequence_parallel:
-        length = sum(own for (own,) in agree(_group, "after_transformer_block", {}, [length]))
+        length = sum(own for (own,) in agree(group, "after_transformer_block", {}, [length]))
     whole = stock(model, block_idx, gather_all_chunks(hidden_states).clone(), *audio, length)
     return get_current_chunk(whole)
 
