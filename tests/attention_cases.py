@@ -196,6 +196,7 @@ def dense_attention(
     cu_seqlens=None,
     blocks=None,
     qk_transform=None,
+    softcap=None,
     **_,
 ):
     """The definition, with every score written out."""
@@ -205,6 +206,8 @@ def dense_attention(
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (
         q.shape[3] ** -0.5 if scale is None else scale
     )
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
     seen = visible(q.shape[1], k.shape[1], is_causal, window, cu_seqlens, blocks).to(q.device)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         seen = seen & attn_mask
@@ -363,5 +366,5 @@ def random_case(seed, ranks):
         frozen=tuple(name for name in trainable if draw.random() < 0.15),
         layout=draw.choice(["contiguous", "fused", "transposed", "strided"]),
         seed=seed,
-        options=options,
+        options=options | {"softcap": sometimes(0.2, draw.choice([0.5, 3.0]))},
     )

@@ -9,7 +9,7 @@ from attention_cases import assert_matches, run_on_rank
 from seqweave.attention.kernels import libraries
 
 
-def _scores(q, k, scale, causal, left, right, pieces=None):
+def _scores(q, k, scale, softcap, causal, left, right, pieces=None):
     """The diagonal is aligned to the bottom right, and a window as long as the keys is dropped."""
     row_edges, key_edges = pieces or (torch.tensor([0, x.shape[1]]) for x in (q, k))
     longest = int(key_edges.diff().max())
@@ -24,6 +24,7 @@ def _scores(q, k, scale, causal, left, right, pieces=None):
     hidden = ((distance < -left) & (left >= 0)) | ((distance > right) & (right >= 0))
     q, k = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k))
     scores = torch.einsum("bihd,bjhd->bhij", q, _repeat(k, q)) * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
     return scores.masked_fill(hidden | (of_row != of_key), -torch.inf)
 
 
@@ -71,7 +72,7 @@ def _flash2_forward(
     q, k, v, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
     alibi_slopes, return_softmax, **packed,
 ):  # fmt: skip
-    visibility = softmax_scale, causal, window_size_left, window_size_right
+    visibility = softmax_scale, softcap, causal, window_size_left, window_size_right
     return *_forward(q, k, v, *visibility, **packed), torch.empty(0), torch.zeros(2)
 
 
@@ -79,22 +80,24 @@ def _flash2_backward(
     *tensors, dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap,
     alibi_slopes, deterministic, rng_state, **packed,
 ):  # fmt: skip
-    _backward(tensors, softmax_scale, causal, window_size_left, window_size_right, **packed)
+    visibility = softmax_scale, softcap, causal, window_size_left, window_size_right
+    _backward(tensors, *visibility, **packed)
 
 
 def _flash3_forward(
     q, k, v, *, softmax_scale, is_causal, window_size_left, window_size_right, num_splits,
-    sm_margin, **packed,
+    sm_margin, softcap, **packed,
 ):  # fmt: skip
-    visibility = softmax_scale, is_causal, window_size_left, window_size_right
+    visibility = softmax_scale, softcap, is_causal, window_size_left, window_size_right
     return *_forward(q, k, v, *visibility, **packed), torch.empty(0), torch.empty(0)
 
 
 def _flash3_backward(
     *tensors, softmax_scale, is_causal, window_size_left, window_size_right, deterministic,
-    sm_margin, **packed,
+    sm_margin, softcap, **packed,
 ):  # fmt: skip
-    _backward(tensors, softmax_scale, is_causal, window_size_left, window_size_right, **packed)
+    visibility = softmax_scale, softcap, is_causal, window_size_left, window_size_right
+    _backward(tensors, *visibility, **packed)
 
 
 def _open_as_none(*sides):
@@ -103,27 +106,28 @@ def _open_as_none(*sides):
 
 
 def _flash4_forward(
-    q, k, v, *, softmax_scale, causal, window_size_left, window_size_right, return_lse, **packed
+    q, k, v, *, softmax_scale, causal, window_size_left, window_size_right, return_lse,
+    softcap, **packed,
 ):  # fmt: skip
     window = _open_as_none(window_size_left, window_size_right)
-    out, lse = _forward(q, k, v, softmax_scale, causal, *window, **packed)
+    out, lse = _forward(q, k, v, softmax_scale, softcap, causal, *window, **packed)
     return out, lse if return_lse else None, None, None, None
 
 
 def _flash4_backward(
     q, k, v, out, dout, lse, *, softmax_scale, causal, window_size_left, window_size_right,
-    deterministic, **packed,
+    deterministic, softcap, **packed,
 ):  # fmt: skip
     window = _open_as_none(window_size_left, window_size_right)
     grads = tuple(map(torch.empty_like, (q, k, v)))
-    _backward((dout, q, k, v, out, lse, *grads), softmax_scale, causal, *window, **packed)
+    _backward((dout, q, k, v, out, lse, *grads), softmax_scale, softcap, causal, *window, **packed)
     return grads
 
 
 def _sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None):
     assert tensor_layout == "NHD" and (not is_causal or q.shape[1] == k.shape[1])
     k -= k.mean(dim=1, keepdim=True)
-    return _forward(q, k, v, sm_scale, is_causal, -1, -1)[0]
+    return _forward(q, k, v, sm_scale, 0.0, is_causal, -1, -1)[0]
 
 
 FLASH3_OPERATORS = types.SimpleNamespace(fwd=_flash3_forward, bwd=_flash3_backward)

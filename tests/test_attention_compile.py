@@ -27,6 +27,7 @@ EVERYTHING = Case(
     options={
         "is_causal": True,
         "scale": 0.4,
+        "softcap": 1.5,
         "window": (6, None),
         "cu_seqlens": [0, 4, 11],
         "replicated": (1, 2),

@@ -52,6 +52,10 @@ ON_ONE_RANK = [
     ({"scale": 0.5}, "scale: None on rank 0, but 0.5 on rank 1"),
     ({"scale": "big"}, "on rank 1:"),
     ({"scale": torch.ones((), requires_grad=True)}, "scale gets no gradient"),
+    ({"softcap": 30}, "softcap: None on rank 0, but 30.0 on rank 1"),
+    ({"softcap": 0.0}, "on rank 1: softcap must be positive and finite"),
+    ({"softcap": float("inf")}, "on rank 1: softcap must be positive and finite"),
+    ({"softcap": torch.ones((), requires_grad=True)}, "softcap gets no gradient"),
     ({"dropout_p": torch.ones(2)}, "on rank 1:"),
     ({"kernel": 3}, "kernel must be a Kernel, a callable or one of"),
     ({"chunks": np.int64(3)}, "chunks: 'auto' on rank 0, but 3 on rank 1"),
@@ -92,6 +96,7 @@ ON_ALL_RANKS = [
         "does not support is_causal, scale",
     ),
     ({"kernel": dense_attention, "window": (1, 1)}, "'dense_attention' does not support window"),
+    ({"kernel": dense_attention, "softcap": 30.0}, "does not support softcap"),
     ({"kernel": dense_attention, "sinks": torch.ones(4)}, "does not support sinks"),
 ]
 

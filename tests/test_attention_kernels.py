@@ -18,6 +18,7 @@ from flash_stand_ins import check_with_stand_ins, with_stand_ins
 from seqweave.attention.kernels import libraries, sdpa
 from seqweave.attention.kernels.base import Documents
 from seqweave.attention.kernels.blockwise import Blockwise
+from seqweave.attention.kernels.key_masks import KeyMasked
 
 
 @pytest.mark.parametrize("chunks", ["auto", 1, 4])
@@ -133,6 +134,26 @@ def test_sage_adapter(ranks):
     check_with_stand_ins(ranks(2), case, case.but(cu_seqlens=[0, 3, 7]))
     with pytest.raises(ValueError, match="'sage' does not support gradients"):
         with_stand_ins(None, [replace(case, sizes=(7,), frozen=())])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernel": "sage"}, "'sage' does not support softcap"),
+        ({"kernel": "flash2", "dropout_p": 0.1}, "softcap together with dropout_p"),
+        ({"kernel": KeyMasked(libraries.FlashAttention2())}, "does not support softcap"),
+        ({"kernel": sdpa.FLASH}, "does not support softcap"),
+    ],
+)
+def test_kernels_that_cannot_cap_scores_refuse(options, message):
+    case = Case((5,), frozen=("q", "k", "v"), options=options).but(softcap=2.0)
+    with pytest.raises(ValueError, match=message):
+        with_stand_ins(None, [case])
+
+
+def test_calls_that_share_a_plan_keep_their_own_softcap(ranks):
+    case = Case((4, 3), heads=3).but(is_causal=True, chunks=2, kernel=sdpa.MATH)
+    check(ranks(2), *(case.but(softcap=softcap) for softcap in (0.5, 2, None)))
 
 
 def test_a_missing_library_is_named():

@@ -112,7 +112,9 @@ def test_key_masks(ranks, name):
         case, draw = random_case(seed, 2), random.Random(seed)
         keys = case.whole_inputs()["k"].shape[1]
         shape = draw.choice([1, case.batch]), draw.choice([1, case.heads]), 1, keys
-        cases.append(replace(case, mask_shape=shape, mask_kind="bool").but(kernel=name))
+        cases.append(
+            replace(case, mask_shape=shape, mask_kind="bool").but(kernel=name, softcap=None)
+        )
     packed = Case((32, 32), heads=4, kv_heads=2, mask_shape=(4, 1, 64)).but(kernel=name)
     edges = random_edges(random.Random(0), 24, 64)
     cases += [packed.but(blocks=blocks) for blocks in block_patterns(edges).values()]

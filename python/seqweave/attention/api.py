@@ -41,6 +41,7 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     dropout_p: float = 0.0,
+    softcap: float | None = None,
     window: Sequence[int | None] | None = None,
     cu_seqlens: Integers | None = None,
     blocks: Blocks | None = None,
@@ -62,6 +63,7 @@ def attention(
             between ranks, and between q and k.
         group: the ranks that share the sequence, or None for one device.
         attn_mask, is_causal, scale, dropout_p: as in SDPA, over all S tokens and H heads.
+        softcap: scaled scores become `softcap * tanh(scores / softcap)`, before the mask.
         window: (left, right) keys seen on each side of a query; None leaves a side open.
         cu_seqlens: the boundaries of packed documents among all S tokens, with B == 1.
         blocks: MaskBlocks, or an [n, 4 or 5] CPU tensor. Rows see only the keys of their blocks.
@@ -103,6 +105,7 @@ def attention(
         qk_transform,
         order,
         blocks,
+        softcap,
     )
     run = _as_op if is_watched() and fits_op(inputs, options) else _eager
     return run(inputs, options, resolve(group))

@@ -61,6 +61,7 @@ class Call(NamedTuple):
     input_dtypes: tuple[torch.dtype, ...]
     scale: float
     dropout_p: float
+    softcap: float | None
     needs_grad: Inputs[bool, bool]
     checks: bool
     guarded: bool  # as in a model that has agreed
@@ -132,7 +133,7 @@ def prepare(
     wire_dtype = options.wire_dtype or dtype
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
-    setting = _setting(inputs, dtype, named, wire_dtype, training)
+    setting = _setting(inputs, dtype, named, wire_dtype, training, options.softcap is not None)
     machine = partial(machine_of, group, q.device, dtype, repeatable)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
     native = _native(kernel, mask, is_learned="mask_grad" in needs)
@@ -154,6 +155,7 @@ def prepare(
         (q.dtype, k.dtype, v.dtype),
         scale,
         options.dropout_p,
+        options.softcap,
         context.needs_grad,
         options.check,
         is_guarded(group),
@@ -209,13 +211,15 @@ def _setting(
     named: Kernel | None,
     wire_dtype: torch.dtype,
     training: bool,
+    is_capped: bool,
 ) -> cost.Setting:
     """From agreed values only: ranks may run different SDPA operators, so the usual is assumed."""
     mask, item_bytes = inputs.attn_mask, dtype.itemsize
     usual: Kernel = MATH
-    if inputs.q.is_cuda and item_bytes == 2 and mask is None:
+    may_fuse = inputs.q.is_cuda and item_bytes == 2 and not is_capped
+    if may_fuse and mask is None:
         usual = FLASH
-    elif inputs.q.is_cuda and item_bytes == 2 and _is_boolean(mask):
+    elif may_fuse and _is_boolean(mask):
         usual = MASKED_FLASH if four_dimensional(mask).shape[-2] == 1 else MATH
     kernel = named or usual
     native = _native(kernel, mask)

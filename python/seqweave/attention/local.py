@@ -49,7 +49,9 @@ class LocalAttention:
         self._takes_windows = call.plan.native.windows and not lost_sums
         self._is_masked = mask is not None
         self._overlapped = overlapped_tiles(call.plan)
-        self._known = _plain_options(call.plan, call.scale, call.dropout_p, any(call.needs_grad))
+        self._known = _plain_options(
+            call.plan, call.scale, call.dropout_p, call.softcap, any(call.needs_grad)
+        )
         self._batched: dict[tuple[int, ...], DocumentBatches] = {}
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
@@ -135,4 +137,5 @@ class LocalAttention:
             right=right or None,
             key_documents=key_documents,
             overlapped=id(tile) in self._overlapped,
+            softcap=call.softcap,
         )

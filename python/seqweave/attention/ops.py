@@ -61,6 +61,7 @@ def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
             )
         )
         and isinstance(options.scale, (*number, absent))
+        and isinstance(options.softcap, (*number, absent))
         and isinstance(options.dropout_p, number)
         and isinstance(options.kernel, (str, Kernel, absent))
         and isinstance(options.chunks, (str, int, Pipeline))
@@ -99,6 +100,7 @@ def through_ops(
         bool(options.is_causal),
         options.scale,
         options.dropout_p,
+        options.softcap,
         None if options.window is None else [-1 if n is None else n for n in options.window],
         list(options.replicated),
         kernel if isinstance(kernel, str) else None,
@@ -142,6 +144,7 @@ def _forward(
     is_causal: bool,
     scale: float | None,
     dropout_p: float,
+    softcap: float | None,
     window: Sequence[int] | None,
     replicated: Sequence[int],
     kernel_name: str | None,
@@ -163,6 +166,7 @@ def _forward(
         is_causal=is_causal,
         scale=scale,
         dropout_p=dropout_p,
+        softcap=softcap,
         window=window,
         cu_seqlens=cu_seqlens_list if cu_seqlens is None else cu_seqlens,
         replicated=replicated,

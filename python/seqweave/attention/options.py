@@ -1,5 +1,6 @@
 """Attention's arguments, and the checks that one rank can make alone."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,6 +61,7 @@ class Options(NamedTuple):
     qk_transform: NormRope | None = None
     order: OrderChoice = None
     blocks: Blocks | None = None
+    softcap: float | None = None
 
     def normalized(self, ranks: int) -> "Options":
         if not 0 <= self.dropout_p <= 1:
@@ -98,6 +100,7 @@ class Options(NamedTuple):
             self.qk_transform,
             self.order if ranks > 1 else None,
             None if self.blocks is None else _blocks(self.blocks),
+            None if self.softcap is None else _softcap(self.softcap),
         )
 
 
@@ -118,6 +121,14 @@ def _counts(name: str, values: Any, length: int | None = None) -> tuple[int, ...
     if min(counts, default=0) < 0 or length not in (None, len(counts)):
         raise ValueError(f"{name} must be {length or 'all'} integers >= 0, got {list(counts)}")
     return counts
+
+
+def _softcap(softcap: float) -> float:
+    if isinstance(softcap, Tensor) and softcap.requires_grad:
+        raise ValueError("softcap gets no gradient, so it cannot be learned")
+    if not 0 < float(softcap) < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {softcap!r}")
+    return float(softcap)
 
 
 def _window(window: Any) -> tuple[int | None, ...] | None:

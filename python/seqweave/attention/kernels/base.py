@@ -9,6 +9,7 @@ from torch import Tensor
 ABILITIES = frozenset(
     {"backward", "causal", "scale", "mask", "mask_grad", "window", "documents", "dropout"}
     | {"grouped_heads", "value_width", "row_ranges", "packed_documents", "packed_bands"}
+    | {"softcap"}
 )
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -37,6 +38,7 @@ class KernelOptions(NamedTuple):
     right: int | None = None  # a row sees at most this many keys after its diagonal key
     key_documents: Documents | None = None  # the keys' own boundaries; a piece may be empty
     overlapped: bool = False  # a hint: a transfer may need part of the device meanwhile
+    softcap: float | None = None  # scores become softcap * tanh(scores / softcap), then masked
 
 
 class KernelResult(NamedTuple):

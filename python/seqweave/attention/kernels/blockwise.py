@@ -22,6 +22,7 @@ class _Strip(NamedTuple):
     keys: slice
     scores: Tensor  # [B, h, rows, keys]
     keep: Tensor | None  # dropout's factors
+    slopes: Tensor | None  # of the soft cap at each score, in backward
 
 
 class Blockwise(Kernel):
@@ -33,7 +34,7 @@ class Blockwise(Kernel):
         q, k, v = _head_major(q, k, v)
         lse = q.new_empty(q.shape[:3])
         seed = int(torch.randint(2**62, (), device="cpu")) if options.dropout_p else 0
-        for rows, keys, scores, keep in _strips(q, k, options, seed):
+        for rows, keys, scores, keep, _ in _strips(q, k, options, seed):
             weights, peak, total = _exponentials(scores)
             lse[:, :, rows] = (peak + total.log()).squeeze(-1)
             weights = weights if keep is None else weights.mul_(keep)
@@ -56,7 +57,8 @@ class Blockwise(Kernel):
         if options.mask is not None and options.mask_grad:
             dmask = torch.zeros_like(options.mask, dtype=q.dtype)
         row_terms = (grad * out).sum(-1, keepdim=True)
-        for rows, keys, scores, keep in _strips(q, k, options, result.memo):
+        strips = _strips(q, k, options, result.memo, with_slopes=True)
+        for rows, keys, scores, keep, slopes in strips:
             weights = _weights(scores, result.lse[:, :, rows, None], options.mask is not None)
             dweights = grad[:, :, rows] @ v[:, :, keys].mT
             dv[:, :, keys] += (weights if keep is None else weights * keep).mT @ grad[:, :, rows]
@@ -65,6 +67,7 @@ class Blockwise(Kernel):
             if dmask is not None:
                 part = _mask_strip(dmask, rows, keys)
                 part += dscores.sum_to_size(part.shape)
+            dscores = dscores if slopes is None else dscores.mul_(slopes)
             dq[:, :, rows] = dscores @ k[:, :, keys]
             dk[:, :, keys] += dscores.mT @ q[:, :, rows]
         dq, dk = dq.mul_(options.scale), dk.mul_(options.scale)
@@ -97,7 +100,9 @@ def _mask_strip(mask: Tensor, rows: slice, keys: slice) -> Tensor:
     return mask[:, :, rows if mask.shape[2] > 1 else slice(None), keys]
 
 
-def _strips(q: Tensor, k: Tensor, options: KernelOptions, seed: int) -> Iterator[_Strip]:
+def _strips(
+    q: Tensor, k: Tensor, options: KernelOptions, seed: int, with_slopes: bool = False
+) -> Iterator[_Strip]:
     batch, heads, length, _ = q.shape
     scores_at_once = 2**21 if q.is_cpu else 2**26
     step = max(16, scores_at_once // (batch * heads * k.shape[2]))
@@ -106,6 +111,11 @@ def _strips(q: Tensor, k: Tensor, options: KernelOptions, seed: int) -> Iterator
         rows = slice(start, min(start + step, length))
         keys = slice(rows.stop if options.causal else None)
         scores = (q[:, :, rows] * options.scale) @ k[:, :, keys].mT
+        slopes = None
+        if options.softcap is not None:
+            scores.div_(options.softcap).tanh_()
+            slopes = 1 - scores.square() if with_slopes else None
+            scores.mul_(options.softcap)
         if options.mask is not None:
             scores += _mask_strip(options.mask, rows, keys)
         if options.causal:
@@ -118,4 +128,4 @@ def _strips(q: Tensor, k: Tensor, options: KernelOptions, seed: int) -> Iterator
             survival = 1 - options.dropout_p
             keep = torch.empty_like(scores).bernoulli_(survival, generator=generator)
             keep = keep.div_(survival) if survival else keep
-        yield _Strip(rows, keys, scores, keep)
+        yield _Strip(rows, keys, scores, keep, slopes)

@@ -42,6 +42,7 @@ def demands(
         ("causal", "a causal block", any(block[4] for block in options.blocks or ())),
         ("causal", "is_causal", options.is_causal),
         ("scale", "scale", options.scale is not None),
+        ("softcap", "softcap", options.softcap is not None),
         ("mask", "attn_mask", inputs.attn_mask is not None),
         ("mask_grad", "a gradient for attn_mask", needs_grad.attn_mask),
         ("window", "window", options.window is not None),
@@ -74,3 +75,5 @@ def refuse_unsupported(kernel: Kernel, demanded: dict[str, str]) -> None:
         abilities.add("window")  # as strips of rows, each with a small mask
     if missing := [argument for ability, argument in demanded.items() if ability not in abilities]:
         raise ValueError(f"kernel {kernel.name!r} does not support {', '.join(missing)}")
+    if isinstance(kernel, libraries.FlashAttention2) and {"softcap", "dropout"} <= demanded.keys():
+        raise ValueError(f"kernel {kernel.name!r} does not support softcap together with dropout_p")

@@ -26,7 +26,8 @@ class KeyMasked(Kernel):
 
     def __init__(self, kernel: FusedKernel) -> None:
         self.name = kernel.name
-        self.abilities = kernel.abilities | {"mask"}
+        # A cap would lift the floor of a hidden key back among the real scores.
+        self.abilities = (kernel.abilities | {"mask"}) - {"softcap"}
         self._kernel = kernel
         self._adds_channel = "mask" not in kernel.abilities
 

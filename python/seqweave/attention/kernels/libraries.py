@@ -25,6 +25,10 @@ class LibraryKernel(Kernel):
         return import_module(self.module)
 
 
+def _cap(options: KernelOptions) -> dict[str, float]:
+    return {"softcap": options.softcap or 0.0}  # 0 turns it off
+
+
 # The FlashAttentions are called below their autograd Functions, whose backward cannot be given
 # the merged output and log-sum-exp.
 
@@ -67,8 +71,8 @@ class FlashAttention2(FusedKernel, LibraryKernel):
             "dropout_p": options.dropout_p,
             "softmax_scale": options.scale,
             "causal": options.causal,
-            "softcap": 0.0,
             "alibi_slopes": None,
+            **_cap(options),
             **flash_window(options),
             **flash_documents(options),
         }
@@ -108,7 +112,7 @@ class FlashAttention3(FusedKernel, LibraryKernel):
     def _keywords(self, options: KernelOptions) -> dict[str, Any]:
         plain = {"softmax_scale": options.scale, "is_causal": options.causal}
         margin = {"sm_margin": self.spare_multiprocessors if options.overlapped else 0}
-        return plain | margin | flash_window(options) | flash_documents(options)
+        return plain | margin | _cap(options) | flash_window(options) | flash_documents(options)
 
 
 class FlashAttention4(FusedKernel, LibraryKernel):
@@ -146,7 +150,9 @@ class FlashAttention4(FusedKernel, LibraryKernel):
 
     def _keywords(self, options: KernelOptions) -> dict[str, Any]:
         plain = {"softmax_scale": options.scale, "causal": options.causal}
-        return plain | flash_window(options, open_side=None) | flash_documents(options)
+        return (
+            plain | _cap(options) | flash_window(options, open_side=None) | flash_documents(options)
+        )
 
 
 class SageAttention(LibraryKernel):

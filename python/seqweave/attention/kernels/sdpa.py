@@ -25,6 +25,7 @@ from seqweave.attention.kernels.fused import FusedKernel, flash_documents, flash
 from seqweave.attention.kernels.key_masks import KeyMasked
 
 aten = torch.ops.aten
+_OF_SDPA = ABILITIES - {"softcap"}
 _PACKING = frozenset({"packed_documents", "packed_bands"})
 
 
@@ -34,7 +35,7 @@ def _swapped(*tensors: Tensor) -> list[Tensor]:
 
 class CpuFlash(FusedKernel):
     name = "sdpa (flash, CPU)"
-    abilities = ABILITIES - {"window", "dropout", "mask_grad"} - _PACKING
+    abilities = _OF_SDPA - {"window", "dropout", "mask_grad"} - _PACKING
     width_multiple = 1
     marks_blind_rows = False
 
@@ -67,7 +68,7 @@ class CpuFlash(FusedKernel):
 class CudaFlash(FusedKernel):
     name = "sdpa (flash)"
     # ROCm lays a packed call's log-sum-exp out differently.
-    abilities = ABILITIES - {"mask", "mask_grad", *(_PACKING if torch.version.hip else ())}
+    abilities = _OF_SDPA - {"mask", "mask_grad", *(_PACKING if torch.version.hip else ())}
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, seed, offset, _ = aten._flash_attention_forward.default(
@@ -101,7 +102,7 @@ class CudaFlash(FusedKernel):
 
 class CudaEfficient(FusedKernel):
     name = "sdpa (efficient)"
-    abilities = ABILITIES - {"window", "mask_grad", "grouped_heads"} - _PACKING
+    abilities = _OF_SDPA - {"window", "mask_grad", "grouped_heads"} - _PACKING
     equal_widths = False
     marks_blind_rows = False
 
@@ -158,7 +159,7 @@ class Cudnn(CudaFlash):
     """
 
     name = "sdpa (cuDNN)"
-    abilities = ABILITIES - {"window", "dropout", "mask_grad"} - _PACKING
+    abilities = _OF_SDPA - {"window", "dropout", "mask_grad"} - _PACKING
     equal_widths = False
     marks_blind_rows = False
 
