@@ -1,5 +1,6 @@
 """Sequence parallelism for PyTorch: one device's answer, with the exchange behind the attention."""
 
+from seqweave import recurrent
 from seqweave.attention.api import attention, explain
 from seqweave.attention.kernels.base import Kernel, KernelOptions, KernelResult
 from seqweave.attention.norm_rope import NormRope
@@ -26,6 +27,7 @@ from seqweave.plan.rows import shard_sizes
 from seqweave.randomness import rank_randomness
 from seqweave.ranks.errors import GroupLostError, PeerError
 from seqweave.ranks.failures import fail_together
+from seqweave.recurrent import scan
 
 __all__ = [
     "GroupLostError",
@@ -53,8 +55,10 @@ __all__ = [
     "halo_pad",
     "parallelize",
     "rank_randomness",
+    "recurrent",
     "reduce_scatter",
     "reduce_scatter_async",
+    "scan",
     "shard",
     "shard_sizes",
     "unparallelize",

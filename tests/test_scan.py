@@ -1,0 +1,186 @@
+"""`sw.scan` and its recurrences, against token-by-token loops in one process."""
+
+from functools import partial
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import seqweave as sw
+from seqweave.recurrent import carry, recurrences
+
+LENGTH = 13
+ORDER = sw.Order((3, 1, 0, 4, 2, 1, 2), (2, 1, 2, 0, 2, 1, 1))
+LAYOUTS = [
+    {"sizes": (5, 4, 4)},
+    {"sizes": (1, 0, 12)},
+    {"sizes": (0, 13, 0)},
+    {"order": "zigzag"},
+    {"order": ORDER},
+]
+DOCUMENTS = [None, [0, 5, 5, 9, 13], [[0, 1, 12, 13], [0, 6, 13]]]
+
+
+def moving_average(x, decay, resumes):
+    """The manual's example."""
+    states = [x[:, 0]]
+    for t in range(1, x.shape[1]):
+        states.append(decay[:, t] * states[-1] + x[:, t])
+    out, decays = torch.stack(states, 1), decay.cumprod(1)
+
+    def finish(before):
+        return out if before is None else out + decays * before[:, None]
+
+    return sw.recurrent.Summary(out[:, -1], decays[:, -1], finish)
+
+
+def delta_kernel(q, k, v, g, beta, initial_state, output_final_state):
+    state, out = initial_state, []
+    if state is None:
+        state = v.new_zeros(len(v), v.shape[2], k.shape[-1], v.shape[-1])
+    for t in range(v.shape[1]):
+        state, key = state * g[:, t, ..., None], k[:, t, :, None]
+        state = state + key.mT * beta[:, t, :, None, None] * (v[:, t, :, None] - key @ state)
+        out.append((q[:, t, :, None] @ state).squeeze(2))
+    return torch.stack(out, 1), state
+
+
+def mamba1_kernel(x, dt, A, B, C):
+    state, out = 0, []
+    for t in range(x.shape[-1]):
+        step = dt[..., t, None]
+        state = state * (step * A).exp() + step * x[..., t, None] * B[:, None, :, t]
+        out.append((state * C[:, None, :, t]).sum(-1))
+    return torch.stack(out, -1)
+
+
+def mamba2_kernel(x, dt, A, B, C, return_final_states):
+    B, C = (y.repeat_interleave(x.shape[2] // y.shape[2], 2)[..., None, :] for y in (B, C))
+    state, out = 0, []
+    for t in range(x.shape[1]):
+        step = dt[:, t, :, None, None]
+        state = state * (step * A[:, None, None]).exp() + step * x[:, t, ..., None] * B[:, t]
+        out.append((state * C[:, t]).sum(-1))
+    return torch.stack(out, 1), state
+
+
+def case(name, length=LENGTH):
+    """The recurrence, its whole inputs, and its parameters."""
+    torch.manual_seed(0)
+
+    def draw(*shape):
+        return torch.rand(shape, dtype=torch.float64).requires_grad_()
+
+    def tokens(*shapes):
+        return [draw(2, length, *shape) for shape in shapes]
+
+    if name == "moving_average":
+        return moving_average, tokens([3], [3]), []
+    if name == "delta_rule":
+        inputs = tokens([2, 4], [2, 3], [2, 3], [2, 3], [2])
+        return partial(sw.recurrent.delta_rule, delta_kernel), inputs, []
+    if name == "convolution":
+        weight = draw(2, 3, 5)
+
+        def convolve(x):
+            return F.conv1d(F.pad(x.mT, (4, 0)), weight).mT.sin()
+
+        return partial(sw.recurrent.convolution, convolve, 4), tokens([3]), [weight]
+    if name == "mamba1":
+        A, kernel, inputs = draw(3, 2), mamba1_kernel, tokens([3], [3], [2], [2])
+    else:
+        A, kernel, inputs = draw(4), mamba2_kernel, tokens([4, 3], [4], [2, 5], [2, 5])
+    recurrence = getattr(sw.recurrent, name)
+    return lambda *run, resumes: recurrence(kernel, -A / 8, *run, resumes), inputs, [A]
+
+
+def one_process(recurrence, inputs, documents):
+    """A run that starts a document is the kernel's own output."""
+    documents = documents or [0, LENGTH]
+    rows = []
+    for i, edges in enumerate(documents if isinstance(documents[0], list) else [documents] * 2):
+        runs = ([x[i : i + 1, a:b] for x in inputs] for a, b in pairwise(edges) if a < b)
+        rows.append(torch.cat([recurrence(*run, resumes=False).finish(None) for run in runs], 1))
+    return torch.cat(rows)
+
+
+def assert_exact(group, name, layout, documents, wrap=lambda f: f, trained=slice(None)):
+    recurrence, inputs, parameters = case(name)
+    leaves = [*inputs, *parameters][trained]
+    for x in *inputs, *parameters:
+        x.requires_grad_(any(x is leaf for leaf in leaves))
+    expected = one_process(recurrence, inputs, documents)
+    own = [sw.shard(x, 1, group, **layout) for x in inputs]
+    order = layout.get("order")
+    out = wrap(partial(sw.scan, recurrence, group=group, cu_seqlens=documents, order=order))(own)
+    torch.testing.assert_close(out, sw.shard(expected, 1, group, **layout))
+    ours = torch.autograd.grad(out.square().sum(), leaves)
+    theirs = torch.autograd.grad(expected.square().sum(), leaves)
+    torch.testing.assert_close([sw.all_reduce(x, group) for x in ours], list(theirs))
+
+
+def _exact(group, name):
+    with mock.patch.object(recurrences, "_CHUNK", 3):
+        for documents in DOCUMENTS:
+            assert_exact(None, name, {}, documents)
+            for layout in LAYOUTS:
+                assert_exact(group, name, layout, documents)
+
+
+@pytest.mark.parametrize(
+    "name", ["moving_average", "convolution", "delta_rule", "mamba1", "mamba2"]
+)
+def test_outputs_and_gradients(ranks, name):
+    ranks(3).run(_exact, name)
+
+
+def _checkpointed(group):
+    def wrap(function):
+        return partial(checkpoint, function, use_reentrant=False)
+
+    for layout in LAYOUTS:
+        assert_exact(group, "mamba1", layout, None, wrap)
+        assert_exact(group, "delta_rule", layout, None, wrap, trained=slice(1, 2))  # only queries
+
+
+def test_every_rank_reruns_the_exchange_under_checkpointing(ranks):
+    ranks(3).run(_checkpointed)
+
+
+def _gathered_elements(group):
+    counts = []
+    for length in 12, 120:
+        recurrence, inputs, _ = case("delta_rule", length)
+        with mock.patch.object(carry, "all_gather", wraps=sw.all_gather) as gather:
+            sw.scan(recurrence, [sw.shard(x, 1, group) for x in inputs], group)
+        counts.append(sum(call.args[0].numel() for call in gather.call_args_list))
+    return counts
+
+
+def test_a_rank_sends_one_state_and_transition_at_any_length(ranks):
+    summary = 2 * 2 * 3 * (4 + 3)
+    assert ranks(3).run(_gathered_elements) == [[summary] * 2, [summary] * 2, [0, 0]]
+
+
+def _bad_calls(group):
+    x, is_first = torch.rand(2, 4, 3), group.rank() == 0
+    for inputs, options, reason in (
+        ([x, x[:, :3] if is_first else x], {}, "on rank 0: the inputs must all be"),
+        (x, {}, "list or tuple of tensors"),
+        ([x, x.double() if is_first else x], {}, "disagree on the inputs"),
+        ([x, x.clone().requires_grad_(is_first)], {}, "disagree on which inputs need gradients"),
+        ([x, x], {"cu_seqlens": [0, 3 + is_first, 12]}, "disagree on cu_seqlens"),
+        ([x, x], {"cu_seqlens": [0, 4]}, "whole sequence's 12 tokens"),
+        ([x, x], {"cu_seqlens": [[0, 12]] * 3}, "there are 2 samples"),
+        ([x[:, : 1 + 3 * is_first]] * 2, {"order": "zigzag"}, "in this order the ranks hold"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            sw.scan(moving_average, inputs, group, **options)
+    assert_exact(group, "moving_average", {}, None)  # The group is still usable.
+
+
+def test_bad_calls_raise_on_every_rank(ranks):
+    ranks(3).run(_bad_calls)
