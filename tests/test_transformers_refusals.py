@@ -18,8 +18,7 @@ from language_models import (  # noqa: E402
 )
 
 ARCHITECTURES = [
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
-    ("mamba", {"state_size": 2}, "(?i)recurrent"),
+    ("minimax", {"num_local_experts": 2}, "layers of type linear_attention"),
     ("llama4_text", {"intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked attention"),
     ("bloom", {}, "attention code of its own"),
     ("gemma2", {"attn_logit_softcapping": 50.0}, "soft-caps"),

@@ -7,7 +7,10 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from seqweave.integrations.transformers.scans import calls_of
+
 _LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
+_MIXER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _FIXED_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional"}
 
 
@@ -37,7 +40,7 @@ def find_decoder(model: Any) -> nn.Module:
         refuse(model, "it has no text decoder that takes input_ids")
     if reason := _obstacle(decoder):
         refuse(model, reason)
-    if "position_ids" not in arguments:
+    if "position_ids" not in arguments and not find_mixers(decoder):
         refuse(model, "it takes no position_ids, so a rank cannot tell it where its tokens stand")
     return decoder
 
@@ -52,18 +55,25 @@ def length_dependent_ropes(decoder: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if types(module) - _FIXED_ROPE_TYPES]
 
 
+def find_mixers(decoder: nn.Module) -> list[nn.Module]:
+    return [module for module in decoder.modules() if calls_of(module)]
+
+
 def _obstacle(decoder: Any) -> str | None:
     config = decoder.config
-    layer_types = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    mixers = find_mixers(decoder)
+    known = _LAYER_TYPES | _MIXER_TYPES if mixers else _LAYER_TYPES
+    layer_types = set(getattr(config, "layer_types", None) or ()) - known
     if "chunked_attention" in layer_types:
         return "it has chunked attention"
     if layer_types:
         return (
-            f"it has layers of type {', '.join(sorted(layer_types))}. Recurrent, convolution and "
-            "sparse layers mix tokens in ways of their own, which would stop at a rank's edge"
+            f"it has layers of type {', '.join(sorted(layer_types))}. They mix tokens in ways "
+            "of their own, which would stop at a rank's edge"
         )
+    split_layers = {part for mixer in mixers for part in mixer.modules()}
     for name, module in decoder.named_modules():
-        if isinstance(module, nn.RNNBase | nn.Conv1d):
+        if isinstance(module, nn.RNNBase | nn.Conv1d) and module not in split_layers:
             return f"{name} is a recurrent or convolution layer, which would stop at a rank's edge"
         if isinstance(module, GradientCheckpointingLayer) and length_dependent_ropes(module):
             return f"{name} has a rotary embedding of its own, which depends on the length"

@@ -1,5 +1,6 @@
 """Splits a text decoder: whole inputs go in, and its modules see this rank's tokens."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from seqweave.integrations.transformers.architecture import length_dependent_rop
 from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
 from seqweave.integrations.transformers.interfaces import ConfigView
 from seqweave.integrations.transformers.layout import Layout, choose_layout
+from seqweave.integrations.transformers.mixers import handing_down, patch_mixers
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -30,10 +32,12 @@ from seqweave.integrations.transformers.tokens import (
     Attend,
     Boundaries,
     Tokens,
+    mixer_documents,
     read_batch,
     splits_at_gaps,
 )
 from seqweave.randomness import rank_stream
+from seqweave.recurrent import scan
 
 # The dimension along which an input has one entry a token.
 _TOKEN_DIMS = {
@@ -58,6 +62,7 @@ class Request(NamedTuple):
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
     use_cache: bool | None = None  # as the head's caller gave it
     scope: ExitStack | None = None  # where to keep this rank's random stream, if the head needs it
+    head_inputs: Inputs | None = None  # Mamba's head does not pass on those that mark documents
 
 
 class Decoder(Forward):
@@ -108,15 +113,20 @@ class Decoder(Forward):
             refuse(self.module, f"it was given {length} tokens for the {passed} passed")
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
         if request.alone or length < self.split.size:
-            output = self._run_with(inputs, partial(attention, group=None))
+            output = self._run_with(
+                inputs, partial(attention, group=None), partial(scan, group=None)
+            )
             return as_asked(output, inputs, self.module)
 
         layout = layout or self.layout(inputs)
         attend = partial(self.split.attention, sizes=layout.sizes, order=layout.order)
+        split_scan = partial(
+            scan, group=layout.group, sizes=layout.sizes, order=layout.order, check=False
+        )
         with ExitStack() as scope:
             if request.scope is not None or drawing(self.module)[0]:
                 (request.scope or scope).enter_context(rank_stream(self.split.rank))
-            output = self._run_with(inputs, attend, layout)
+            output = self._run_with(inputs, attend, split_scan, layout)
         for name, value in list(output.items()):
             if name != "last_hidden_state" or request.keep_split is None:
                 output[name] = self._gathered(name, value, batch, layout)
@@ -154,8 +164,18 @@ class Decoder(Forward):
         at_gaps = self.masks_read_positions and splits_at_gaps(self.module, use_cache)
         return read_batch(inputs, self._takes_masks, at_gaps)
 
+    @torch._disable_dynamo
+    def _mixer_documents(self, inputs: Inputs) -> Boundaries | None:
+        given = (self.request and self.request.head_inputs) or {}
+        withheld = {x: given.get(x) for x in (*_PACKING, "position_ids") if inputs.get(x) is None}
+        return mixer_documents(inputs | withheld)
+
     def _run_with(
-        self, inputs: Inputs, attend: Attend, layout: Layout | None = None
+        self,
+        inputs: Inputs,
+        attend: Attend,
+        scan: Callable[..., Tensor],
+        layout: Layout | None = None,
     ) -> ModelOutput:
         """Run the module on this rank's tokens in `layout`, or on all of them."""
         given = tokens_or_embeddings(inputs)
@@ -182,6 +202,9 @@ class Decoder(Forward):
                 # NEFTune divides its noise by the root of the length that it sees.
                 alpha = alpha * (layout.sizes[self.split.rank] / length) ** 0.5
                 stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
+            if patch_mixers(self.module, self.split):
+                scan = partial(scan, cu_seqlens=self._mixer_documents(inputs))
+                local = stack.enter_context(handing_down(self.module, local, scan))
             return self.__wrapped__(**local | {"use_cache": False, "return_dict": True})
 
     def _gathered(self, name: str, value: Any, batch: int, layout: Layout) -> Any:

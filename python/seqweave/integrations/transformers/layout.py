@@ -130,5 +130,7 @@ def _token_cost(config: Any, layers: tuple[Layer, ...]) -> float:
     inner = setting("moe_intermediate_size", "intermediate_size", "ffn_dim", default=3 * hidden)
     feed_forward = 3 * inner * setting("num_experts_per_tok", default=1)
     columns = sum((x.heads + x.kv_heads) * x.width + feed_forward for x in layers)
-    columns += setting("vocab_size", default=0)
-    return _ELEMENTWISE_COST + hidden * columns / sum(x.heads * x.width for x in layers)
+    others = max(0, setting("num_hidden_layers", default=0) - len(layers))  # recurrent ones
+    columns += others * (4 * hidden + feed_forward) + setting("vocab_size", default=0)
+    elementwise = _ELEMENTWISE_COST * (1 + others / len(layers))
+    return elementwise + hidden * columns / sum(x.heads * x.width for x in layers)

@@ -1,7 +1,7 @@
 """Tries a model on a few tokens, for what splitting needs and no config tells.
 
-Splitting is exact if, attention aside, each token's output depends only on that token and its
-position id. So attention is replaced by a function that mixes nothing. Then a NaN in one token must
+Splitting is exact if, attention and scans aside, each token's output depends only on that token and
+its position id. So both are replaced by functions that mix nothing. Then a NaN in one token must
 reach no other, which holds in any dtype and finds even a branch whose weights are still zero. And
 tokens given in reverse, with their position ids, must come out the same in reverse.
 """
@@ -18,12 +18,13 @@ from transformers.utils import ModelOutput
 from seqweave.integrations.transformers.architecture import Refusal, refuse
 from seqweave.integrations.transformers.layout import Layer
 from seqweave.integrations.transformers.patch import Inputs
+from seqweave.integrations.transformers.scans import Scan
 from seqweave.integrations.transformers.stage import staged, undone
 from seqweave.integrations.transformers.tokens import Attend
 
 _LENGTH = 8
 _POISONED = 3
-_MIXES = "it mixes tokens outside attention, as recurrent and convolution layers do"
+_MIXES = "it mixes tokens outside attention and the scans and convolutions that seqweave splits"
 
 Finding = TypeVar("Finding")
 
@@ -80,7 +81,7 @@ class Rehearsal(Generic[Finding]):
 
 
 def rehearse_decoder(
-    decoder: Any, run: Callable[[Inputs, Attend], ModelOutput], batch: int
+    decoder: Any, run: Callable[[Inputs, Attend, Scan], ModelOutput], batch: int
 ) -> Traits:
     """Refuse a decoder that cannot be split."""
     layers: list[Layer] = []
@@ -88,7 +89,7 @@ def rehearse_decoder(
     when = "in training mode, " * training
 
     def trace(**inputs: Tensor | None) -> list[Tensor]:
-        """Every layer's queries, keys and values, then the output, each as [B, S, width]."""
+        """The inputs of every attention and scan, then the output, each as [B, S, width]."""
         seen: list[Tensor] = []
         layers.clear()
 
@@ -98,8 +99,12 @@ def rehearse_decoder(
             layers.append(Layer(q.shape[2], k.shape[2], q.shape[3] + v.shape[3], low))
             return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
 
+        def scan(recurrence: object, tokens: list[Tensor], **_: object) -> Tensor:
+            seen.extend(tokens)
+            return tokens[0].contiguous()
+
         with undone(decoder):
-            output = run(inputs, attend)["last_hidden_state"]
+            output = run(inputs, attend, scan)["last_hidden_state"]
         if not seen and not training:
             refuse(decoder, "none of its layers uses transformers' AttentionInterface")
         if any(x.shape[:2] != (batch, _LENGTH) for x in (*seen, output)):

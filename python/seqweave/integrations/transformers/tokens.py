@@ -48,9 +48,18 @@ def read_batch(
         real = None
     if real is not None and not takes_masks:
         starts, real = _padding_as_documents(real, starts), None
-    if starts is None or not starts.any():
-        return real, None
-    return real, tuple((0, *(row.nonzero().flatten() + 1).tolist(), length) for row in starts.cpu())
+    return real, _boundaries(starts)
+
+
+def mixer_documents(inputs: Inputs) -> Boundaries | None:
+    """Where states start afresh. As in one process, padding and gaps in positions are not such."""
+    numbers = inputs.get("seq_idx")
+    if numbers is None:
+        return read_batch(inputs, takes_masks=True, at_gaps=False)[1]
+    shape = tokens_or_embeddings(inputs).shape[:2]
+    if numbers.shape != shape:
+        raise ValueError(f"seq_idx must be {list(shape)}, got {list(numbers.shape)}")
+    return _boundaries(numbers.diff() != 0)
 
 
 def splits_at_gaps(decoder: Any, use_cache: bool | None) -> bool:
@@ -60,6 +69,12 @@ def splits_at_gaps(decoder: Any, use_cache: bool | None) -> bool:
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
     has_cache = use_cache and not (checkpoints and torch.is_grad_enabled())
     return not has_cache and not is_flash_attention_requested(decoder.config)
+
+
+def _boundaries(starts: Tensor | None) -> Boundaries | None:
+    if starts is None or not starts.any():
+        return None
+    return tuple((0, *(row.nonzero().flatten() + 1).tolist(), len(row) + 1) for row in starts.cpu())
 
 
 def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
