@@ -10,6 +10,9 @@ it is used as it is:
 
 The `grouped` and `packed` cases have 4 query heads to a key head, and the peer 60% on the wire.
 `python -m benchmarks.peers` installs DeepSpeed.
+
+The `hybrid` case is a Qwen3.5, with three gated delta layers to one of attention. It is timed
+beside one process on one core or GPU. On CPUs it also counts a recurrent layer's bytes.
 """
 
 import argparse
@@ -26,7 +29,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 import seqweave as sw
 from benchmarks import cases, link, memory, peers, report, timing
@@ -36,6 +39,8 @@ from benchmarks.suites import Target
 from seqweave import launch
 
 OURS, PEER = "seqweave", "deepspeed"
+ALONE = "one process"
+BYTES_GROWTH = 1.05  # The link also counts headers and acknowledgements.
 MEMORY_OVERHEAD = 1.15
 IGNORED = -100  # as a label
 Step = Callable[[], Tensor]
@@ -51,7 +56,8 @@ class Case:
     vocabulary: int = 1024
     documents: int | None = None  # packed into the one sequence
     wire_share: float | None = 0.4
-    speedup: float = 1.3  # over the peer, that is asked for
+    speedup: float = 1.3  # that is asked for, over the peer or else over one process
+    hybrid: bool = False
 
     @property
     def attention(self) -> cases.Case:
@@ -60,7 +66,12 @@ class Case:
 
 
 _GROUPED = Case(kv_heads=2, wire_share=0.6, speedup=2.2)
-CASES = {"plain": Case(), "grouped": _GROUPED, "packed": replace(_GROUPED, documents=10)}
+CASES = {
+    "plain": Case(),
+    "grouped": _GROUPED,
+    "packed": replace(_GROUPED, documents=10),
+    "hybrid": Case(8192, layers=4, kv_heads=2, wire_share=None, speedup=1.7, hybrid=True),
+}
 Batch = dict[str, Tensor]
 
 
@@ -81,9 +92,26 @@ class Result:
         )
 
 
-def build(case: Case, device: torch.device) -> LlamaForCausalLM:
+@dataclass(frozen=True)
+class HybridResult:
+    one_process_bytes: int
+    rank_bytes: dict[str, float]
+    free: dict[str, timing.Timing]
+    layer_bytes: dict[int, float]  # on the link in a step of one recurrent layer, by the tokens
+
+
+def build(case: Case, device: torch.device) -> PreTrainedModel:
     width = case.heads * case.head_dim
-    config = LlamaConfig(
+    recurrent = {
+        "head_dim": case.head_dim,
+        "linear_key_head_dim": case.head_dim,
+        "linear_value_head_dim": case.head_dim,
+        "linear_num_key_heads": case.heads,
+        "linear_num_value_heads": case.heads,
+    }
+    config = AutoConfig.for_model(
+        "qwen3_5_text" if case.hybrid else "llama",
+        **recurrent if case.hybrid else {},
         vocab_size=case.vocabulary,
         hidden_size=width,
         intermediate_size=width * 11 // 4,
@@ -95,7 +123,7 @@ def build(case: Case, device: torch.device) -> LlamaForCausalLM:
     )
     torch.manual_seed(0)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return LlamaForCausalLM(config).to(device, dtype)
+    return AutoModelForCausalLM.from_config(config).to(device, dtype)
 
 
 def draw_batch(case: Case, device: torch.device) -> Batch:
@@ -115,7 +143,7 @@ def whole_batch_step(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def ulysses_step(
-    model: LlamaForCausalLM, batch: Batch, case: Case, group: dist.ProcessGroup
+    model: PreTrainedModel, batch: Batch, case: Case, group: dist.ProcessGroup
 ) -> Step:
     """DeepSpeed's layer in the same model, fed as its users feed it: shift labels, then shard."""
     peers.versions()  # makes it importable
@@ -210,28 +238,75 @@ def measure(
     return found(rank_bytes, attention_share, error, free, shaped, rate)
 
 
-def targets(result: Result, ranks: int, speedup: float) -> list[Target]:
+def recurrent_layer_bytes(
+    group: dist.ProcessGroup, device: torch.device, case: Case
+) -> dict[int, float]:
+    """For a tenth of the case's tokens, and for ten times that. Empty if the link cannot count."""
+    if not link.is_private():
+        return {}
+    model = sw.parallelize(build(replace(case, layers=1), device), group)
+    found = {}
+    short = max(case.tokens // 10, 2 * group.size())
+    for tokens in short, 10 * short:
+        batch = draw_batch(replace(case, tokens=tokens), device)
+        step = partial(whole_batch_step, model, batch)
+        step()
+        found[tokens] = timing.interleave({OURS: step}, group, device, 1)[OURS].wire_bytes or 0
+    return found
+
+
+def measure_hybrid(
+    group: dist.ProcessGroup, device: torch.device, case: Case, repeats: int
+) -> HybridResult:
+    torch.set_num_threads(1)
+    whole, ours = build(case, device), sw.parallelize(build(case, device), group)
+    batch = draw_batch(case, device)
+    alone, split = (partial(whole_batch_step, model, batch) for model in (whole, ours))
+    error = float((split() / alone() - 1).abs())
+    if not error <= (1e-4 if ours.dtype == torch.float32 else 5e-2):
+        raise RuntimeError(f"the loss differs from one process's by {error:.1e}")
+    steps = {OURS: split, ALONE: alone if group.rank() == 0 else lambda: None}
+    return HybridResult(
+        memory.peak_bytes(alone, device),
+        {OURS: timing.largest(memory.peak_bytes(split, device), group, device)},
+        timing.interleave(steps, group, device, repeats),
+        recurrent_layer_bytes(group, device, case),
+    )
+
+
+def targets(result: Result | HybridResult, ranks: int, speedup: float) -> list[Target]:
     memory_share = result.rank_bytes[OURS] / result.one_process_bytes
     found = [
         Target(
             "a rank's activations x ranks / one process's", memory_share * ranks, MEMORY_OVERHEAD
         )
     ]
-    if result.shaped:
-        ratio = result.shaped[OURS].median / result.shaped[PEER].median
-        name = f"our step / {PEER}'s ({1 / ratio:.2f}x as fast, {speedup}x asked)"
+    rival, timings = (PEER, result.shaped) if isinstance(result, Result) else (ALONE, result.free)
+    if timings:
+        ratio = timings[OURS].median / timings[rival].median
+        name = f"our step / {rival}'s ({1 / ratio:.2f}x as fast, {speedup}x asked)"
         found.append(Target(name, ratio, round(1 / speedup, 4)))
+    if isinstance(result, HybridResult) and result.layer_bytes:
+        short, long = result.layer_bytes.values()
+        name = "a recurrent layer's bytes at 10x the tokens / at 1x"
+        found.append(Target(name, long / short, BYTES_GROWTH))
     return found
 
 
-def table(result: Result) -> str:
-    lines = [f"attention is {result.attention_share:.0%} of our step on the link as it is"]
-    if result.peer_error is not None:
-        lines.append(f"{PEER} agrees in loss and gradients to {result.peer_error:.1e}")
+def table(result: Result | HybridResult) -> str:
     links = {"link as is": result.free}
-    if result.shaped and result.rate:
-        title = f"loopback limited to {result.rate / 1e6:,.0f} Mbit/s"
-        links[f"{title}, {PEER} on the wire for {result.peer_wire_share:.0%}"] = result.shaped
+    if isinstance(result, HybridResult):
+        lines = [
+            f"a recurrent layer moves {moved:,.0f} bytes in a step of {tokens:,} tokens"
+            for tokens, moved in result.layer_bytes.items()
+        ]
+    else:
+        lines = [f"attention is {result.attention_share:.0%} of our step on the link as it is"]
+        if result.peer_error is not None:
+            lines.append(f"{PEER} agrees in loss and gradients to {result.peer_error:.1e}")
+        if result.shaped and result.rate:
+            title = f"loopback limited to {result.rate / 1e6:,.0f} Mbit/s"
+            links[f"{title}, {PEER} on the wire for {result.peer_wire_share:.0%}"] = result.shaped
     for title, timings in links.items():
         lines.append(title)
         lines += [
@@ -239,7 +314,7 @@ def table(result: Result) -> str:
             for name, step in timings.items()
         ]
     lines.append("peak activations of a rank")
-    peaks = {"one process": result.one_process_bytes, **result.rank_bytes}
+    peaks = {ALONE: result.one_process_bytes, **result.rank_bytes}
     return "\n".join(lines + [f"  {name:12}{n / 2**20:10.1f} MiB" for name, n in peaks.items()])
 
 
@@ -280,13 +355,19 @@ def main() -> None:
         sys.exit("there must be at least 2 ranks, and --kv-heads must divide --heads")
     if (case.documents or 1) >= case.tokens:
         sys.exit("there must be more tokens than documents")
-    absence = peers.refusal(PEER, case.attention, ranks, on_gpus)
+    if case.hybrid and (case.documents or case.wire_share):
+        sys.exit("the hybrid case takes neither --documents nor --wire-share")
+    absence = None if case.hybrid else peers.refusal(PEER, case.attention, ranks, on_gpus)
     if on_gpus:
         case = replace(case, wire_share=None)
     else:
         link.enter_private_network(needed=bool(case.wire_share and not absence))
 
-    result = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
+    result: Result | HybridResult
+    if case.hybrid:
+        result = launch.run(measure_hybrid, ranks, case, args.repeats)[0]
+    else:
+        result = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
     if launch.is_leader():
         print(f"\n{ranks} ranks, {case}", table(result), sep="\n")
         if absence:
