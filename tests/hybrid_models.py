@@ -55,6 +55,13 @@ HYBRIDS = {
     "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 48},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 3},
     "mamba": {"state_size": 3, "intermediate_size": 48},
+    "falcon_mamba": {"state_size": 3, "intermediate_size": 48},
+    "zamba": {  # one scan for each head
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_head_dim": 12,
+        "head_dim": 12,
+    },
     "mamba2": {"num_heads": 6, "n_groups": 2, "state_size": 5, "chunk_size": 8},
 }
 

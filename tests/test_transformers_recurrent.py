@@ -32,7 +32,7 @@ from stand_in_gpu import trusting_rehearsals  # noqa: E402
 # On 3 ranks of 5 tokens: a document over all ranks, ones shorter than a convolution, and an edge
 # that is a rank's too.
 DOCUMENTS = [2, 12, 1], [5, 4, 6]
-WITHOUT_ATTENTION = "mamba", "mamba2"
+WITHOUT_ATTENTION = "mamba", "mamba2", "falcon_mamba"
 
 
 def twins(group, family, **changes):

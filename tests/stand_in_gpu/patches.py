@@ -21,6 +21,7 @@ def install():
         cudnn.replace_operators()
         _compare_no_values()
         _plan_for_fixed_rates()
+        _multiply_for_triangular_solves()
         if os.environ.get("STAND_IN_COMPILE") != "1":
             triton_front_end.skip_code_generation()
 
@@ -30,6 +31,12 @@ def _compare_no_values():
     equal = torch.equal
     TensorLikePair._compare_values = lambda *_: None
     torch.equal = lambda a, b: a.shape == b.shape if a.is_cuda else equal(a, b)
+
+
+def _multiply_for_triangular_solves():
+    """The stand-in's cuBLAS has only products. One has the same shapes and the same graph."""
+    solve = torch.linalg.solve_triangular
+    torch.linalg.solve_triangular = lambda a, b, **how: a @ b if a.is_cuda else solve(a, b, **how)
 
 
 def _plan_for_fixed_rates():
