@@ -1,26 +1,23 @@
 """`parallelize` and `unparallelize`."""
 
 import importlib
-import sys
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
 
 from seqweave.attention.options import KernelChoice
 from seqweave.group import Group, resolve
 from seqweave.integrations.common import Split
+from seqweave.integrations.installed import Install, apply, is_a, split_of, unwrap
 from seqweave.plan.problem import Pipeline
 
 if TYPE_CHECKING:
     from seqweave.integrations.diffusers import Plan
 
-Model = TypeVar("Model")
-Install = Callable[[Any, Split], object]
+__all__ = ["apply", "parallelize", "split_of", "unparallelize", "unwrap"]
 
-_RECORD = "_seqweave"  # on a parallelized model: its Split, and what installed it
+Model = TypeVar("Model")
 
 
 def parallelize(
@@ -59,60 +56,17 @@ def parallelize(
 
 def unparallelize(model: Model) -> Model:
     """Undo `parallelize`, if it was called on `model`, and return `model`."""
-    if record := getattr(unwrap(model), "__dict__", {}).get(_RECORD):
-        record[0].undo()
-    return model
-
-
-def split_of(model: object) -> Split | None:
-    """The Split that `model` was parallelized with, if any."""
-    record = getattr(unwrap(model), "__dict__", {}).get(_RECORD)
-    return record[0] if record else None
-
-
-def apply(model: Any, split: Split, install: Install) -> Callable[[], None]:
-    """Put `install(model, split)` in the place of any earlier one, which stays if this fails.
-
-    Gives the function that goes back to the earlier one.
-    """
-    earlier = vars(model).get(_RECORD)
-
-    def revert() -> None:
+    if split := split_of(model):
         split.undo()
-        if earlier is not None:
-            apply(model, *earlier)
-
-    unparallelize(model)
-    try:
-        split.set_attribute(model, _RECORD, (split, install))
-        install(model, split)
-    except BaseException:
-        revert()
-        raise
-    return revert
-
-
-def unwrap(model: Any) -> Any:
-    """The model inside any PEFT, DDP, checkpointing and torch.compile wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel) or _is_a(
-        model, "torch.distributed.fsdp", "FullyShardedDataParallel"
-    ):
-        return unwrap(model.module)
-    if _is_a(model, "peft", "PeftModel"):
-        return unwrap(model.get_base_model())
-    children = model._modules if isinstance(model, nn.Module) else {}
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
-        if name in children:
-            return unwrap(children[name])
     return model
 
 
 def _installer(model: object, plan: "Plan | None") -> Install:
     if plan is not None:
         return partial(_integration("diffusers").install, plan=plan)
-    if _is_a(model, "diffusers", "ModelMixin") or _is_a(model, "diffusers", "DiffusionPipeline"):
+    if is_a(model, "diffusers", "ModelMixin") or is_a(model, "diffusers", "DiffusionPipeline"):
         return _integration("diffusers").install
-    if _is_a(model, "transformers", "PreTrainedModel"):
+    if is_a(model, "transformers", "PreTrainedModel"):
         return _integration("transformers").install
     raise ValueError(
         f"parallelize does not know how to split a {type(model).__name__}. It takes diffusers "
@@ -124,8 +78,3 @@ def _installer(model: object, plan: "Plan | None") -> Install:
 
 def _integration(library: str) -> Any:
     return importlib.import_module(f"seqweave.integrations.{library}")
-
-
-def _is_a(model: object, library: str, name: str) -> bool:
-    # A library that was never imported has made no model.
-    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))

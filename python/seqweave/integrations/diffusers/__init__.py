@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.integrations.api import Install, apply, unwrap
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.models import PLANS, sequence_tokens, video_tokens
 from seqweave.integrations.diffusers.pipeline import synchronize_calls
 from seqweave.integrations.diffusers.plan import Call, Plan, SelfAttention, Shard, Unsupported
 from seqweave.integrations.diffusers.transformer import SplitTransformer
 from seqweave.integrations.diffusers.vae import split_vae
+from seqweave.integrations.installed import Install, apply, unwrap
 
 __all__ = [
     "PLANS",

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from seqweave.integrations.api import split_of
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.patching import Arguments
+from seqweave.integrations.installed import split_of
 from seqweave.ranks.agreement import share
 from seqweave.ranks.failures import guard
 
