@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from seqweave.attention.options import KernelChoice
-from seqweave.group import Group, resolve
+from seqweave.group import Group, GuidanceMesh, resolve, resolve_guidance
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import Install, apply, is_a, split_of, unwrap
 from seqweave.plan.problem import Pipeline
@@ -39,18 +39,21 @@ def parallelize(
     Args:
         model: a diffusers transformer, video VAE or pipeline, or a transformers language model.
             It may be wrapped by PEFT, DDP or torch.compile.
-        group: the ranks that share the sequence. With None the model runs on one device.
+        group: the ranks that share the sequence. With None the model runs on one device. A
+            pipeline also takes a 2-D DeviceMesh, guidance by sequence, and then runs its
+            conditional and unconditional passes side by side.
         kernel, chunks, wire_dtype: as in `attention`.
         check: compare the ranks' inputs once per forward. That waits for the device, so turn it
             off to capture a CUDA graph.
         plan: where to split a transformer that seqweave does not know.
     """
-    process_group = resolve(group)
+    inner = unwrap(model)
+    mesh = resolve_guidance(group) if _is_pipeline(inner) else None
+    process_group = resolve(group) if mesh is None else mesh.whole
     if process_group is None:
         return unparallelize(model)
-    inner = unwrap(model)
     split = Split(process_group, kernel=kernel, chunks=chunks, wire_dtype=wire_dtype, check=check)
-    apply(inner, split, _installer(inner, plan))
+    apply(inner, split, _installer(inner, plan, mesh))
     return model
 
 
@@ -61,11 +64,9 @@ def unparallelize(model: Model) -> Model:
     return model
 
 
-def _installer(model: object, plan: "Plan | None") -> Install:
-    if plan is not None:
-        return partial(_integration("diffusers").install, plan=plan)
-    if is_a(model, "diffusers", "ModelMixin") or is_a(model, "diffusers", "DiffusionPipeline"):
-        return _integration("diffusers").install
+def _installer(model: object, plan: "Plan | None", mesh: GuidanceMesh | None) -> Install:
+    if plan is not None or _is_pipeline(model) or is_a(model, "diffusers", "ModelMixin"):
+        return partial(_integration("diffusers").install, plan=plan, mesh=mesh)
     if is_a(model, "transformers", "PreTrainedModel"):
         return _integration("transformers").install
     raise ValueError(
@@ -73,6 +74,12 @@ def _installer(model: object, plan: "Plan | None") -> Install:
         "models and pipelines, and transformers language models: if this holds one, pass that. "
         "For a model of your own, pass plan= (see docs/diffusers.md), or call sw.shard, "
         "sw.attention and sw.all_gather in its forward"
+    )
+
+
+def _is_pipeline(model: object) -> bool:
+    return is_a(model, "diffusers", "DiffusionPipeline") or is_a(
+        model, "diffusers.modular_pipelines.modular_pipeline", "ModularPipeline"
     )
 
 

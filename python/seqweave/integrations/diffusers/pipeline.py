@@ -1,75 +1,94 @@
 """A pipeline whose ranks all make the same video."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
-import torch
+from torch import nn
 
+from seqweave.group import GuidanceMesh
 from seqweave.integrations.common import Split
+from seqweave.integrations.diffusers.callbacks import Steps, is_callback_option
+from seqweave.integrations.diffusers.guidance import Guidance
+from seqweave.integrations.diffusers.noise import first_ranks_noise
+from seqweave.integrations.diffusers.parts import Choose, Parts, describe_components, is_denoiser
 from seqweave.integrations.diffusers.patching import Arguments
-from seqweave.integrations.installed import split_of
-from seqweave.ranks.agreement import share
 from seqweave.ranks.failures import guard
 
+_DRIVER = "_seqweave_driver"
 
-def synchronize_calls(pipeline: Any, split: Split) -> None:
-    # Python looks __call__ up on the class, and other pipelines of that class must stay stock.
+
+def split_pipeline(pipeline: Any, split: Split, mesh: GuidanceMesh | None, choose: Choose) -> None:
     stock: type = type(pipeline)
+    if not any(map(is_denoiser, getattr(pipeline, "components", ()))):
+        raise ValueError(f"{stock.__name__} has no transformer to split")
+    driver = _Driver(split, mesh if mesh and mesh.across.size() > 1 else None, choose)
+    driver.parts.refresh(pipeline, replace=True)
+    split.set_attribute(pipeline, _DRIVER, driver)
+    # Python looks __call__ up on the class, and other pipelines of that class must stay stock.
     split.on_undo(functools.partial(setattr, pipeline, "__class__", stock))
-    pipeline.__class__ = _synchronized(stock)
+    pipeline.__class__ = _driven(stock)
+
+
+class _Driver:
+    def __init__(self, split: Split, mesh: GuidanceMesh | None, choose: Choose) -> None:
+        self.split, self.lanes = split, mesh.across.size() if mesh else 1
+        self.parts = Parts(split, mesh.lane if mesh else None, choose)
+        self.guidance = Guidance(split, mesh) if mesh else None
+        self.steps: Steps | None = None  # during a call
+
+    def run(self, pipeline: Any, named: dict[str, Any], call: Callable[..., Any]) -> Any:
+        split, name, guidance = self.split, type(pipeline).__name__, self.guidance
+        with ExitStack() as stack:
+            stack.enter_context(guard(split.group, name, split.check, spans_backward=True))
+            self.parts.refresh(pipeline)
+            # One rank may well be alone in showing progress.
+            inputs = {key: x for key, x in named.items() if not is_callback_option(key)}
+            if split.check:
+                setup = {"guidance lanes": self.lanes, "components": describe_components(pipeline)}
+                split.agree_on_inputs(name, setup | inputs)
+            stack.enter_context(first_ranks_noise(split, pipeline._execution_device))
+            pause = guidance.paused if guidance else nullcontext
+            self.steps = Steps(pipeline, split, pause, inputs.get("generator"))
+            stack.callback(setattr, self, "steps", None)
+            named = self.steps.with_callbacks(named)
+            if guidance:
+                stack.enter_context(guidance.side_by_side(pipeline))
+            return call(named)
 
 
 @functools.cache
-def _synchronized(stock: type) -> type:
+def _driven(stock: Any) -> type:
+    """An instance has no driver if it is a new pipeline, made from a parallelized one's class."""
     arguments = Arguments(stock.__call__)
 
     @functools.wraps(stock.__call__)
     def call(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
-        split = split_of(pipeline)
-        if split is None:  # a new pipeline, made from a parallelized one's class
-            return stock.__call__(pipeline, *args, **kwargs)
-        named = arguments.named(args, kwargs)
-        # One rank may well be alone in showing progress.
-        inputs = {name: x for name, x in named.items() if not name.startswith("callback")}
-        with guard(split.group, stock.__name__, split.check, spans_backward=True):
-            if split.check:
-                split.agree_on_inputs(stock.__name__, inputs)
-            with _first_ranks_noise(split, pipeline._execution_device):
-                return stock.__call__(pipeline, *args, **kwargs)
+        def run_stock(named: dict[str, Any]) -> Any:
+            positional, keywords = arguments.passed(named, len(args))
+            return stock.__call__(pipeline, *positional, **keywords)
 
-    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})
+        if driver := vars(pipeline).get(_DRIVER):
+            return driver.run(pipeline, arguments.named(args, kwargs), run_stock)
+        return stock.__call__(pipeline, *args, **kwargs)
 
+    def set_attribute(pipeline: Any, name: str, value: Any) -> None:
+        is_swap = any(isinstance(x, nn.Module) for x in (value, vars(pipeline).get(name)))
+        stock.__setattr__(pipeline, name, value)
+        if is_swap and (driver := vars(pipeline).get(_DRIVER)):
+            with suppress(ValueError):  # The next call raises it, where all ranks hear of it.
+                driver.parts.refresh(pipeline)
 
-@contextmanager
-def _first_ranks_noise(split: Split, device: torch.device) -> Iterator[None]:
-    """Lend every rank the first one's global generators.
+    def interrupt(pipeline: Any) -> Any:
+        driver = vars(pipeline).get(_DRIVER)
+        # All ranks come to the denoising loop's look. A hook's or a thread's may be on one only.
+        if driver and driver.steps and sys._getframe(1).f_locals.get("self") is pipeline:
+            driver.steps.spread_interrupt()
+        return stock.interrupt.fget(pipeline)
 
-    They give the noise if no generator is passed, and many pipelines pass none to the scheduler.
-    """
-    own = _random_state(device)
-    first = share(split.group, own if split.rank == 0 else None)[0]
-    succeeded = False
-    try:
-        _set_random_state(first, device)
-        yield
-        succeeded = True
-    finally:
-        # Ranks that were in step stay so, wherever each has failed. The others get their own back.
-        if own != first or not succeeded:
-            _set_random_state(own, device)
-
-
-def _random_state(device: torch.device) -> list[str]:
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return [state.numpy().tobytes().hex() for state in states]
-
-
-def _set_random_state(texts: list[str], device: torch.device) -> None:
-    host, *others = (torch.frombuffer(bytearray.fromhex(x), dtype=torch.uint8) for x in texts)
-    torch.set_rng_state(host)
-    for state in others:
-        torch.get_device_module(device).set_rng_state(state, device)
+    members = {"__call__": call, "__setattr__": set_attribute, "__module__": stock.__module__}
+    if isinstance(getattr(stock, "interrupt", None), property):
+        members["interrupt"] = stock.interrupt.getter(interrupt)
+    return type(stock.__name__, (stock,), members)
