@@ -13,8 +13,16 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.callbacks import Steps, is_callback_option
 from seqweave.integrations.diffusers.guidance import Guidance
 from seqweave.integrations.diffusers.noise import first_ranks_noise
-from seqweave.integrations.diffusers.parts import Choose, Parts, describe_components, is_denoiser
+from seqweave.integrations.diffusers.parts import (
+    Choose,
+    Parts,
+    describe_components,
+    is_denoiser,
+    parts_of,
+)
 from seqweave.integrations.diffusers.patching import Arguments
+from seqweave.integrations.installed import unwrap
+from seqweave.integrations.settings import compare_weights
 from seqweave.ranks.failures import guard
 
 _DRIVER = "_seqweave_driver"
@@ -38,6 +46,7 @@ class _Driver:
         self.parts = Parts(split, mesh.lane if mesh else None, choose)
         self.guidance = Guidance(split, mesh) if mesh else None
         self.steps: Steps | None = None  # during a call
+        self.has_new_parts = True
 
     def run(self, pipeline: Any, named: dict[str, Any], call: Callable[..., Any]) -> Any:
         split, name, guidance = self.split, type(pipeline).__name__, self.guidance
@@ -47,8 +56,7 @@ class _Driver:
             # One rank may well be alone in showing progress.
             inputs = {key: x for key, x in named.items() if not is_callback_option(key)}
             if split.check:
-                setup = {"guidance lanes": self.lanes, "components": describe_components(pipeline)}
-                split.agree_on_inputs(name, setup | inputs)
+                self._agree(pipeline, name, inputs)
             stack.enter_context(first_ranks_noise(split, pipeline._execution_device))
             pause = guidance.paused if guidance else nullcontext
             self.steps = Steps(pipeline, split, pause, inputs.get("generator"))
@@ -57,6 +65,13 @@ class _Driver:
             if guidance:
                 stack.enter_context(guidance.side_by_side(pipeline))
             return call(named)
+
+    def _agree(self, pipeline: Any, name: str, inputs: dict[str, Any]) -> None:
+        setup = {"guidance lanes": self.lanes, "components": describe_components(pipeline)}
+        if (True,) in self.split.agree_on_inputs(name, setup | inputs, None, [self.has_new_parts]):
+            for key, part in parts_of(pipeline).items():  # One left whole has no check of its own.
+                compare_weights(unwrap(part), self.split.group, f"{name}'s {key}")
+            self.has_new_parts = False
 
 
 @functools.cache
@@ -78,6 +93,7 @@ def _driven(stock: Any) -> type:
         is_swap = any(isinstance(x, nn.Module) for x in (value, vars(pipeline).get(name)))
         stock.__setattr__(pipeline, name, value)
         if is_swap and (driver := vars(pipeline).get(_DRIVER)):
+            driver.has_new_parts = True
             with suppress(ValueError):  # The next call raises it, where all ranks hear of it.
                 driver.parts.refresh(pipeline)
 
