@@ -14,8 +14,8 @@ from torch import nn
 
 import seqweave as sw
 from seqweave.integrations import fingerprint
-from seqweave.integrations.api import split_of
 from seqweave.integrations.diffusers import PLANS, Plan, SelfAttention, Shard
+from seqweave.integrations.installed import split_of
 
 models = pytest.importorskip("diffusers_models")
 diffusers = pytest.importorskip("diffusers")

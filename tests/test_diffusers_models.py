@@ -1,11 +1,12 @@
-"""Each transformer with a plan, against one process."""
+"""The most used transformers, with their options, against one process."""
 
 import pytest
 import torch
 
 import seqweave as sw
-from seqweave.integrations.diffusers import PLANS
+from seqweave.integrations.diffusers import PLANS, Plan
 from seqweave.ranks.agreement import round_number
+from seqweave.sharded.tensor import local
 
 models = pytest.importorskip("diffusers_models")
 
@@ -19,7 +20,9 @@ def _matches_one_process(group, make):
     for module, seen in lengths.items():
         for block in getattr(module, "blocks", None) or module.transformer_blocks:
             layer = next(getattr(block, n) for n in ("ffn", "ff", "img_mlp") if hasattr(block, n))
-            layer.register_forward_pre_hook(lambda _, args, to=seen: to.append(args[0].shape[1]))
+            layer.register_forward_pre_hook(
+                lambda _, args, to=seen: to.append(local(args[0]).shape[1])
+            )
 
     models.assert_same_step(model, reference, inputs, group)
 
@@ -43,7 +46,9 @@ def test_output_and_gradients_match_one_process(ranks, size, make):
 
 
 def test_every_plan_is_tested():
-    assert {type(make()[0]).__name__ for make in models.TRANSFORMERS} == set(PLANS)
+    assert {name for name, plan in PLANS.items() if plan != Plan()} <= {
+        type(make()[0]).__name__ for make in models.TRANSFORMERS
+    }
 
 
 def _input_gradients(group):
@@ -67,11 +72,8 @@ def _amplified_history(group):
     model, reference, inputs = models.with_reference(
         group, lambda: models.helios(is_amplify_history=True)
     )
-    with pytest.raises(ValueError, match="is_amplify_history"):
-        model(**inputs)
-    with torch.no_grad():
-        models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
+    models.assert_same_step(model, reference, inputs, group)
 
 
-def test_helios_amplifies_history_in_inference_only(ranks):
+def test_helios_amplifies_history(ranks):
     ranks(3).run(_amplified_history)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import seqweave as sw
-from seqweave.integrations.api import split_of
+from seqweave.integrations.installed import split_of
 from seqweave.ranks.agreement import round_number
+from seqweave.sharded.tensor import local
 
 models = pytest.importorskip("diffusers_models")
 diffusers = pytest.importorskip("diffusers")
@@ -37,7 +38,7 @@ def _decode(vae, latents):
 def _matches_one_process(group, make, extra_rows):
     vae, reference, _ = models.with_reference(group, make)
     scale, rows = vae.spatial_compression_ratio, []
-    vae.decoder.norm_out.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[-2]))
+    vae.decoder.norm_out.register_forward_pre_hook(lambda _, x: rows.append(local(x[0]).shape[-2]))
     video = torch.randn(1, 3, 5, 5 * scale + extra_rows, 2 * scale)
     models.assert_same_step(vae, reference, video, group, _encode)
     models.assert_same_step(vae, reference, torch.randn(2, 4, 2, 5, 2), group, _decode)

@@ -28,6 +28,7 @@ from seqweave.randomness import rank_randomness
 from seqweave.ranks.errors import GroupLostError, PeerError
 from seqweave.ranks.failures import fail_together
 from seqweave.recurrent import scan
+from seqweave.sharded import whole
 
 __all__ = [
     "GroupLostError",
@@ -62,4 +63,5 @@ __all__ = [
     "shard",
     "shard_sizes",
     "unparallelize",
+    "whole",
 ]

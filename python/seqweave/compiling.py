@@ -16,6 +16,7 @@ TAGS = (torch.Tag.cudagraph_unsafe,)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _awaiting_lowering: list[OpOverload] = []
 
@@ -34,6 +35,24 @@ def between_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments,
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return call
+
+
+def only_inlined(with_callees: bool = True) -> Callable[[Function], Function]:
+    """Traced where compiled code calls it, but never compiled as a frame of its own.
+
+    Such a frame would be shared by all its callers, and soon pass the limit on recompiling.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    strategy = frames._FrameExecStrategy(
+        skip, skip if with_callees else frames._FrameAction.DEFAULT
+    )
+
+    def mark(function: Function) -> Function:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
 
 
 def group_name(group: ProcessGroup | None) -> str | None:

@@ -2,20 +2,16 @@
 
 import importlib
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from seqweave.attention.options import KernelChoice
 from seqweave.group import Group, GuidanceMesh, resolve, resolve_guidance
 from seqweave.integrations.common import Split
+from seqweave.integrations.general.plan import Plan
 from seqweave.integrations.installed import Install, apply, is_a, split_of, unwrap
 from seqweave.plan.problem import Pipeline
-
-if TYPE_CHECKING:
-    from seqweave.integrations.diffusers import Plan
-
-__all__ = ["apply", "parallelize", "split_of", "unparallelize", "unwrap"]
 
 Model = TypeVar("Model")
 
@@ -28,7 +24,7 @@ def parallelize(
     chunks: int | str | Pipeline = "auto",
     wire_dtype: torch.dtype | None = None,
     check: bool = True,
-    plan: "Plan | None" = None,
+    plan: Plan | None = None,
 ) -> Model:
     """Split `model`'s sequence over `group`, in place, and return `model`.
 
@@ -37,7 +33,7 @@ def parallelize(
     A second call replaces the first, and a call that fails changes nothing.
 
     Args:
-        model: a diffusers transformer, video VAE or pipeline, or a transformers language model.
+        model: a diffusers model or pipeline, a transformers language model, or any nn.Module.
             It may be wrapped by PEFT, DDP or torch.compile.
         group: the ranks that share the sequence. With None the model runs on one device. A
             pipeline also takes a 2-D DeviceMesh, guidance by sequence, and then runs its
@@ -45,7 +41,7 @@ def parallelize(
         kernel, chunks, wire_dtype: as in `attention`.
         check: compare the ranks' inputs once per forward. That waits for the device, so turn it
             off to capture a CUDA graph.
-        plan: where to split a transformer that seqweave does not know.
+        plan: hints on where to cut the tokens. No model needs one.
     """
     inner = unwrap(model)
     mesh = resolve_guidance(group) if _is_pipeline(inner) else None
@@ -64,17 +60,15 @@ def unparallelize(model: Model) -> Model:
     return model
 
 
-def _installer(model: object, plan: "Plan | None", mesh: GuidanceMesh | None) -> Install:
-    if plan is not None or _is_pipeline(model) or is_a(model, "diffusers", "ModelMixin"):
-        return partial(_integration("diffusers").install, plan=plan, mesh=mesh)
-    if is_a(model, "transformers", "PreTrainedModel"):
+def _installer(model: object, plan: Plan | None, mesh: GuidanceMesh | None) -> Install:
+    if plan is None and is_a(model, "transformers", "PreTrainedModel"):
         return _integration("transformers").install
-    raise ValueError(
-        f"parallelize does not know how to split a {type(model).__name__}. It takes diffusers "
-        "models and pipelines, and transformers language models: if this holds one, pass that. "
-        "For a model of your own, pass plan= (see docs/diffusers.md), or call sw.shard, "
-        "sw.attention and sw.all_gather in its forward"
-    )
+    if not (_is_pipeline(model) or isinstance(model, torch.nn.Module)):
+        raise ValueError(
+            f"parallelize does not know how to split a {type(model).__name__}. It takes an "
+            "nn.Module or a diffusers pipeline: if this holds one, pass that"
+        )
+    return partial(_integration("diffusers").install, plan=plan, mesh=mesh)
 
 
 def _is_pipeline(model: object) -> bool:

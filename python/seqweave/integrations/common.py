@@ -14,12 +14,13 @@ from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.integrations.randomness import drawing
-from seqweave.integrations.settings import compare_weights, settings_of
+from seqweave.integrations.settings import compare_weights, hook_count, settings_of
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.rows import shard_sizes
 from seqweave.randomness import is_capturing, next_seed, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
+from seqweave.sharded import SequenceGroup
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 
@@ -48,37 +49,21 @@ class Split:
             "wire_dtype": wire_dtype,
         }
         self.check = check
-        self._trunk = self  # the Split that this is a branch of, or itself
-        self._is_uneven = False
+        self.ranks = SequenceGroup(group, check, self.options)
         self._weighed: dict[str, int] = {}  # each model's count of weights when last compared
         self._undo: list[Callable[[], object]] = []
 
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
         branch = Split(self.group, check=self.check, **self.options | options)
-        branch._trunk = self._trunk
+        if not options:
+            branch.ranks = self.ranks
         self.on_undo(branch.undo)
         return branch
 
     def sizes(self, total: int) -> list[int]:
         """Every rank's share of `total` tokens."""
-        sizes = list(shard_sizes(total, self.size))
-        if self._trunk._is_uneven:
-            if total <= self.size:
-                raise ValueError(f"{total} tokens are too few for dropout on {self.size} ranks")
-            sizes.reverse()
-            if sizes[0] == sizes[-1]:
-                sizes[0], sizes[-1] = sizes[0] - 1, sizes[-1] + 1
-        return sizes
-
-    @contextmanager
-    def uneven(self) -> Iterator[None]:
-        """For a rehearsal: the last rank has more tokens than the first, whatever their total."""
-        try:
-            self._trunk._is_uneven = True
-            yield
-        finally:
-            self._trunk._is_uneven = False
+        return list(shard_sizes(total, self.size))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
         """`sw.attention` with the user's options, inside a forward whose inputs were agreed on."""
@@ -90,8 +75,9 @@ class Split:
     ) -> Iterator[None]:
         """Every split forward runs in this, once the ranks agree on `inputs`. It may be nested.
 
-        If `model` trains, the global generators give all ranks one stream in here, which follows
-        from the first rank's. Work on shards must go from that to a rank's own.
+        If `model` trains, or the ranks were seeded apart, the global generators give all ranks one
+        stream in here, which follows from the first rank's. Work on plain shards must go from that
+        to a rank's own.
         """
         with guard(self.group, operation, self.check, spans_backward=True):
             seed, will_draw = self._agree_on_forward(operation, inputs, model, error)
@@ -102,22 +88,24 @@ class Split:
     def _agree_on_forward(
         self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
     ) -> tuple[int | None, bool]:
-        """Gives the shared seed if the model trains, and whether it has dropout that will draw."""
+        """Gives the shared seed if one is needed, and whether it has dropout that will draw."""
         trains, has_dropout = drawing(model)
-        seed = next_seed() if trains else 0
+        seed, is_shared = next_seed(), trains
         if self.check:
             name, count = type(model).__name__, sum(1 for _ in model.parameters())
-            own = seed, self._weighed.get(name) != count
+            own = seed, self._weighed.get(name) != count, hook_count(model)
             ranks = self.agree_on_inputs(operation, {**settings_of(model), **inputs}, error, own)
-            seed = ranks[0][0]
-            if any(has_new_weights for _, has_new_weights in ranks):
+            seeds, have_new_weights, hooks = zip(*ranks, strict=True)
+            seed, is_shared = seeds[0], trains or len(set(seeds)) > 1
+            self.ranks.has_lone_hooks = len(set(hooks)) > 1
+            if any(have_new_weights):
                 compare_weights(model, self.group, operation)
                 self._weighed[name] = count
         elif error is not None:
             raise ValueError(f"{operation}: {error}")
         elif trains and not is_capturing():
             seed = agree(self.group, operation, {}, [seed])[0][0]
-        return seed if trains else None, has_dropout
+        return seed if is_shared else None, has_dropout
 
     @torch._disable_dynamo
     def agree_on_inputs(
@@ -172,7 +160,7 @@ class Split:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
-        twin._trunk = copy.deepcopy(self._trunk, memo)
+        twin.ranks = copy.deepcopy(self.ranks, memo)
         twin._undo = copy.deepcopy(self._undo, memo)
         return twin
 

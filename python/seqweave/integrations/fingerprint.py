@@ -49,6 +49,11 @@ def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def number_of(*values: object) -> int:
+    """A digest that fits a header."""
+    return int.from_bytes(hashlib.sha256(repr(values).encode()).digest()[:7], "little")
+
+
 def _describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         needs_grad = " (needs a gradient)" * (leaf.requires_grad and torch.is_grad_enabled())

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from seqweave.integrations.fingerprint import fingerprints
-from seqweave.integrations.randomness import active_dropouts, number_of
+from seqweave.integrations.fingerprint import fingerprints, number_of
+from seqweave.integrations.randomness import is_dropout
 from seqweave.ranks.agreement import share
 
 # The attributes in which each of PEFT's layers keeps its state.
@@ -29,11 +29,17 @@ def settings_of(model: nn.Module) -> dict[str, str]:
         "which parameters train": [p.requires_grad for p in weights if torch.is_grad_enabled()],
     }
     texts = {key: f"{sum(x)} of {len(x)} (pattern {hash(tuple(x)):x})" for key, x in flags.items()}
-    texts["dropout"] = _summary([layer.p for layer in active_dropouts(model).values()])
+    texts["dropout"] = _summary([m.p for m in modules if m.training and is_dropout(m)])
     adapted = [vars(module) for module in modules if "_disable_adapters" in vars(module)]
     for name, attribute in _ADAPTER_STATE.items():
         texts[name] = _summary([layer.get(attribute) for layer in adapted])
     return texts
+
+
+def hook_count(model: nn.Module) -> int:
+    """Of those that may be handed sharded tensors."""
+    _, *parts = model.modules()
+    return sum(len(part._forward_pre_hooks) + len(part._forward_hooks) for part in parts)
 
 
 def compare_weights(model: nn.Module, group: ProcessGroup, operation: str) -> None:

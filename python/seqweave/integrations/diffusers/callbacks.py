@@ -7,7 +7,7 @@ from typing import Any
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.noise import random_state
-from seqweave.integrations.randomness import number_of
+from seqweave.integrations.fingerprint import number_of
 from seqweave.ranks.agreement import agree, share
 
 _ON_STEP_END, _LEGACY = "callback_on_step_end", "callback"

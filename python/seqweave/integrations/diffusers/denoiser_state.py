@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
+from seqweave.integrations.diffusers.models import diffusers_hooks
 from seqweave.integrations.diffusers.noise import random_state
-from seqweave.integrations.diffusers.patching import diffusers_hooks
 from seqweave.integrations.installed import is_a
 
 ALL_PASSES = ""  # in the place of a cache context's name, for state that is not kept by context

@@ -20,8 +20,8 @@ from seqweave.integrations.diffusers.parts import (
     is_denoiser,
     parts_of,
 )
-from seqweave.integrations.diffusers.patching import Arguments
 from seqweave.integrations.installed import unwrap
+from seqweave.integrations.patching import Arguments
 from seqweave.integrations.settings import compare_weights
 from seqweave.ranks.failures import guard
 

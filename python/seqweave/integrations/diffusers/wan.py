@@ -36,8 +36,8 @@ def _forward(
     else:
         projections = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
     q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in projections)
-    # Wan's tables are [1, s, 1, D], with each angle twice.
-    cos, sin = (table[0, :, 0, ::2] for table in rotary_emb)
+    # Wan's tables are [1, s, 1, D], of which it reads every other column.
+    cos, sin = rotary_emb[0][0, :, 0, ::2], rotary_emb[1][0, :, 0, 1::2]
     transform = NormRope(attn.norm_q.weight, attn.norm_k.weight, attn.norm_q.eps, cos, sin)
     output = attend(q, k, v, attn_mask=attention_mask, qk_transform=transform).flatten(2)
     for layer in attn.to_out:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 from seqweave.collectives import broadcast
-from seqweave.integrations.api import split_of, unwrap
+from seqweave.integrations.installed import split_of, unwrap
 from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.head import head_of
 from seqweave.integrations.transformers.patch import holding

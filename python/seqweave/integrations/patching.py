@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.integrations.api import unwrap
 from seqweave.integrations.common import Split
-from seqweave.integrations.randomness import is_dropout
+from seqweave.integrations.installed import unwrap
 
 
 class Patch:
@@ -27,10 +26,17 @@ class Patch:
         split.on_undo(self._retire)
 
     def replace(self, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
-        self.original = getattr(module, name)
-        while isinstance(owner := getattr(self.original, "__self__", None), Patch):
-            self.original = owner.original
+        self.original = self.beneath(getattr(module, name), self.split)
         self.split.set_attribute(module, name, method)
+
+    @staticmethod
+    def beneath(method: Any, split: Split | None = None) -> Any:
+        """What `method` stands for, past any patches but the live ones of `split`."""
+        while isinstance(owner := getattr(method, "__self__", None), Patch):
+            if owner.model is not None and owner.split is split:
+                break
+            method = owner.original
+        return method
 
     def _retire(self) -> None:
         self.__dict__ = self._retired()
@@ -73,10 +79,8 @@ class Watch:
                 *module._modules.values(),
                 len(module._forward_pre_hooks) + len(module._forward_hooks),
                 vars(module).get("processor"),
-                is_dropout(module),
                 # Model offloading gives the root a new forward for every video.
                 None if module is self._model else vars(module).get("forward"),
-                *diffusers_hooks(module),
             )
             for module in self._modules
         ]
@@ -128,11 +132,6 @@ def find(model: nn.Module, pattern: str) -> list[nn.Module]:
     if not found and not (is_empty and part == "*"):
         raise ValueError(f"the plan names {pattern!r}, but {type(model).__name__} has no such part")
     return found
-
-
-def diffusers_hooks(module: nn.Module) -> list[Any]:
-    registry = vars(module).get("_diffusers_hook")
-    return [] if registry is None else list(registry.hooks.values())
 
 
 def _children(parent: nn.Module, name: str) -> Iterator[nn.Module]:

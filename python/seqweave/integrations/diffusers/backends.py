@@ -1,0 +1,57 @@
+"""diffusers' attention backends, whose kernels would see a shard for the whole."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+
+from seqweave.sharded import Sharded, whole
+from seqweave.sharded.products import attend
+
+_OF_SDPA = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+# By what a backend's name holds; the first that fits.
+_KERNELS = {
+    "flash_4": "flash4",
+    "flash_3": "flash3",
+    "varlen_3": "flash3",
+    "flash": "flash2",
+    "sage": "sage",
+}
+
+
+def route_backends() -> None:
+    """Make each backend hand sharded tensors to `sw.attention`. Others go on as before."""
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    backends = dispatch._AttentionBackendRegistry._backends if dispatch else {}
+    for name, function in backends.items():
+        if "native" not in name.value and not hasattr(function, "seqweave_kernel"):
+            backends[name] = _routed(function, kernel_for(name.value))
+
+
+def kernel_for(backend: str) -> str | None:
+    """A kernel from the hub is no module that seqweave could import, so SDPA stands for it."""
+    if backend.endswith("_hub"):
+        return None
+    return next((kernel for part, kernel in _KERNELS.items() if part in backend), None)
+
+
+def _routed(function: Callable[..., Tensor], kernel: str | None) -> Callable[..., Tensor]:
+    @wraps(function)
+    def backend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not any([isinstance(x, Sharded) for x in (query, key, value)]):
+            return function(query, key, value, *args, **kwargs)
+        options = {name: kwargs[name] for name in _OF_SDPA if name in kwargs}
+        if (mask := options.get("attn_mask")) is not None and mask.dim() == 2:  # of keys
+            options["attn_mask"] = mask[:, None, None]
+        others = [x for name, x in kwargs.items() if name not in _OF_SDPA and x is not None]
+        if not args and not others:
+            q, k, v = [x.transpose(1, 2) for x in (query, key, value)]
+            if (out := attend(q, k, v, **options, kernel=kernel)) is not NotImplemented:
+                return out.transpose(1, 2)
+        kwargs = {name: whole(x) for name, x in kwargs.items()}
+        return function(whole(query), whole(key), whole(value), *args, **kwargs)
+
+    vars(backend)["seqweave_kernel"] = kernel
+    return backend

@@ -1,0 +1,110 @@
+"""Hints on where to cut and gather a model's tokens. None of them can change its result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from seqweave.sharded import SequenceGroup, cut_evenly
+
+
+class _OneRank:
+    """What a rule is told of the ranks, since every tensor behaves as the whole."""
+
+    group, rank, size = None, 0, 1
+
+    def sizes(self, total: int) -> list[int]:
+        return [total]
+
+
+@dataclass
+class Call:
+    """A module that is about to run. A rule changes its `arguments`, which are keyed by name."""
+
+    module: nn.Module
+    arguments: dict[str, Any]
+    ranks: SequenceGroup
+    total: int | None = None  # by the plan's `tokens`, for the rules of the model itself
+    split = _OneRank()
+
+
+Rule = Callable[[Call], None]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rule: cut `argument`, which is a tensor, a list of them or None.
+
+    ndim: for an input that is per token only at times. It is left whole with fewer dimensions.
+    item: cut only this item of a list.
+    """
+
+    argument: str
+    dim: int = 1
+    ndim: int | None = None
+    item: int | None = None
+
+    def __call__(self, call: Call) -> None:
+        value = call.arguments.get(self.argument)
+        if isinstance(value, list | tuple):
+            items = [
+                self._cut(x, call) if self.item in (None, i) else x for i, x in enumerate(value)
+            ]
+            call.arguments[self.argument] = tuple(items) if isinstance(value, tuple) else items
+        elif value is not None:
+            call.arguments[self.argument] = self._cut(value, call)
+
+    def _cut(self, x: Tensor | None, call: Call) -> Tensor | None:
+        if x is None or x.dim() < (self.ndim or 0):
+            return x
+        return cut_evenly(x, self.dim, call.ranks)
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A rule: refuse a call that passes `argument`."""
+
+    argument: str
+
+    def __call__(self, call: Call) -> None:
+        if call.arguments.get(self.argument) is not None:
+            raise ValueError(
+                f"{self.argument} cannot be split between ranks: leave it out, or call "
+                "sw.unparallelize(model) first"
+            )
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """An attention module.
+
+    fused: given the module, returns a faster `forward(module, attend, **arguments)` or None. It
+        gets this rank's rows of the tokens and of `rope`, and must treat each by itself. `attend`
+        is `sw.attention` with the group and the sizes filled in.
+
+    The sharded tensors themselves tell what the other fields say.
+    """
+
+    rope: Shard | None = None
+    text: Literal["first", "last"] | None = None
+    text_mask: bool = False
+    later_calls: Mapping[str, Literal["self", "cross"]] = field(default_factory=dict)
+    fused: Callable[[Any], Callable[..., Any] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Keys are module names, in which * stands for any child and "" for the model.
+
+    inputs: the rules for each module's arguments.
+    attention: the attention modules that have a fused form.
+    outputs: the modules whose output is gathered.
+    tokens: counts the tokens from the model and its arguments, for `Call.total`.
+    """
+
+    inputs: Mapping[str, Sequence[Rule]] = field(default_factory=dict)
+    attention: Mapping[str, SelfAttention] = field(default_factory=dict)
+    outputs: Mapping[str, int] = field(default_factory=dict)
+    tokens: Callable[[Any, Mapping[str, Any]], int] | None = None
+    carrier: str | None = None

@@ -1,0 +1,100 @@
+"""Who is using a sharded tensor: the model, the compiler, or a hand-written derivative."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch._guards import CompileContext
+from torch.distributed import ProcessGroup
+
+from seqweave.ranks.failures import is_guarded
+from seqweave.ranks.peers import in_backward
+
+# Checkpointing of other makes calls these on the way to its rerun.
+_KEEP_THE_CUT = {"detach", "to", "cuda", "clone", "data"}
+
+
+def want_local_rows(subclass: type, name: str) -> bool:
+    """Whether the caller of a `__torch_function__` works on what this rank stores."""
+    if CompileContext.try_get() is not None:
+        _admit_to_compiled_graphs(subclass)
+        return True
+    if name == "size" and _module(sys._getframe(2)).startswith("torch._dynamo"):
+        return True
+    if torch.is_grad_enabled() or not in_backward() or name in _KEEP_THE_CUT:
+        return False
+    # A derivative is given this rank's rows of the gradient. A rerun is a forward again.
+    for frame in _frames():
+        if _module(frame) == "torch.utils.checkpoint":
+            return False
+        if _is_apply(frame) and "self" in frame.f_locals:
+            break
+    return True
+
+
+def refuse_own_backward() -> None:
+    """The backward of a custom Function would know nothing of an exchange in its forward."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return
+    inner = None
+    for frame in _frames():
+        if _is_apply(frame) and inner is not None:
+            function = frame.f_locals.get("cls")
+            if function is None or "checkpoint" in function.__name__.lower():
+                return
+            arguments = frame.f_locals["args"]
+            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments):
+                raise ValueError(
+                    f"{function.__qualname__} mixes tokens in an autograd Function, whose backward "
+                    "would see one rank's only. Write it in torch's operators, or as a custom_op"
+                )
+            return
+        inner = frame
+
+
+def refuse_hook() -> None:
+    inner = None
+    for frame in _frames():
+        hook = frame.f_locals.get("hook") if _module(frame) == "torch.nn.modules.module" else None
+        if hook is not None and inner is not None and inner.f_code.co_name != "forward":
+            raise ValueError(
+                f"{place_in_model()} is in a hook that needs the other ranks' tokens, and the "
+                "ranks have different hooks. Register it on every rank"
+            )
+        inner = frame
+
+
+def has_agreed(group: ProcessGroup) -> bool:
+    return is_guarded(group) or in_backward()
+
+
+def place_in_model() -> str:
+    """The innermost line of code that is neither torch's nor seqweave's."""
+    for frame in _frames():
+        if _module(frame).split(".")[0] not in ("torch", "seqweave"):
+            return f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}:{frame.f_lineno})"
+    return "torch"
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_apply(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("apply") and _module(frame) == "torch.autograd.function"
+
+
+def _admit_to_compiled_graphs(subclass: type) -> None:
+    """A graph's first run is watched by a mode that fails on any type outside this tuple."""
+    from torch._functorch._aot_autograd import runtime_wrappers as module
+
+    if subclass not in module.HANDLED_TYPES:
+        vars(module)["HANDLED_TYPES"] = (*module.HANDLED_TYPES, subclass)

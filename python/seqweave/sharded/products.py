@@ -1,0 +1,178 @@
+"""Rules for matrix products and for attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqweave.attention.api import attention
+from seqweave.attention.exchange import at_least_fp32
+from seqweave.sharded import runs
+from seqweave.sharded.runs import EVERY, Runs
+from seqweave.sharded.tensor import (
+    Cut,
+    Sharded,
+    fitted,
+    once,
+    own,
+    placed,
+    rule,
+    shape_of,
+    summed,
+    whole,
+    will_check,
+)
+
+_BATCH = "0123456789"  # labels for dimensions that have no letter
+
+
+def _contracted(run: Any, operands: Sequence[Tensor], labels: Sequence[str], out: str) -> Any:
+    """`run` on the rows that go with the first sharded operand's. Sums over them are shared."""
+    pairs = zip(operands, labels, strict=True)
+    cuts = [(x.cut, names[x.cut.dim]) for x, names in pairs if isinstance(x, Sharded)]
+    cut, label = cuts[0]
+    dims = [names.find(label) for names in labels]
+    lengths = [shape_of(x)[dim] for x, dim in zip(operands, dims, strict=True) if dim >= 0]
+    if runs.total(cut.runs) == 1 or any([names.count(label) > 1 for names in labels]):
+        return NotImplemented
+    if label not in out and (len(lengths) < 2 or 1 in lengths):
+        return NotImplemented
+    rows = [fitted(x, dim, cut) for x, dim in zip(operands, dims, strict=True)]
+    if label in out:
+        return placed(run(*rows), cut, out.index(label))
+    term = run(*[x if dim < 0 else once(x, dim, cut)[0] for x, dim in zip(rows, dims, strict=True)])
+    wide = term.to(at_least_fp32(term.dtype)) if term.is_floating_point() else term
+    return summed(wide, cut.ranks).to(term.dtype)
+
+
+@rule("matmul __matmul__ bmm mm")
+def _matmul(func: Any, a: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs:
+        return NotImplemented
+    counts = [len(shape_of(x)) - 2 for x in (a, args[0])]
+    if min(counts) < 0:
+        return NotImplemented
+    left, right, out = [_BATCH[len(_BATCH) - count :] for count in (*counts, max(counts))]
+    return _contracted(func, (a, args[0]), (left + "ik", right + "kj"), out + "ij")
+
+
+@rule("baddbmm")
+def _scores(func: Any, bias: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    if len(factors) != 2:
+        return NotImplemented
+    product = torch.bmm(*factors) * alpha
+    return product if beta == 0 else product + (bias * beta).to(product.dtype)
+
+
+@rule("einsum")
+def _einsum(func: Any, equation: Any, *args: Any) -> Any:
+    operands = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
+    if not isinstance(equation, str) or "->" not in equation:
+        return NotImplemented
+    inputs, out = equation.replace(" ", "").split("->")
+    labels, longest = [], ""
+    for names, x in zip(inputs.split(","), operands, strict=True):
+        dots = _BATCH[len(_BATCH) - (len(shape_of(x)) - len(names.replace("...", ""))) :]
+        labels.append(names.replace("...", dots))
+        longest = dots if len(dots) > len(longest) else longest
+    return _contracted(lambda *x: func(equation, *x), operands, labels, out.replace("...", longest))
+
+
+@rule("scaled_dot_product_attention")
+def _sdpa(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return attend(*args, **kwargs)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **options: Any,
+) -> Any:
+    """As SDPA, or NotImplemented. `options` are `sw.attention`'s, for when keys are exchanged."""
+    q, k, v = query, key, value
+    shapes = [shape_of(x) for x in (q, k, v)]
+    cuts = [x.cut for x in (q, k, v) if isinstance(x, Sharded)]
+    ndim = len(shapes[0])
+    if not cuts or any([len(shape) != ndim for shape in shapes]) or cuts[0].dim == ndim - 1:
+        return NotImplemented
+    cut = cuts[0]
+    is_by_tokens = cut.dim == ndim - 2
+    are_keys_whole = not isinstance(k, Sharded) and not isinstance(v, Sharded)
+    if not dropout_p and (not is_by_tokens or (are_keys_whole and not is_causal)):
+        if not is_by_tokens and any([shape[cut.dim] != shapes[0][cut.dim] for shape in shapes]):
+            return NotImplemented
+        k, v = [x if is_by_tokens else fitted(x, cut.dim, cut) for x in (k, v)]
+        if attn_mask is not None:
+            attn_mask = fitted(attn_mask, len(shape_of(attn_mask)) - ndim + cut.dim, cut)
+        arguments = fitted(q, cut.dim, cut), k, v, attn_mask, 0.0, is_causal
+        out = F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return placed(out, cut)
+    is_usual = ndim in (3, 4) and shapes[0][:-3] == shapes[1][:-3] == shapes[2][:-3]
+    if not is_by_tokens or not is_usual or shapes[0][-3] % shapes[1][-3] != 0:
+        return NotImplemented
+    rows, keys = _tokens_cut(q, None, cut), _tokens_cut(k, v, cut)
+    if rows is None or keys is None:
+        return NotImplemented
+    options = {**options, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    out = _exchanged(q, k, v, whole(attn_mask), rows, keys, options)
+    return out if isinstance(q, Sharded) or out is NotImplemented else whole(out)
+
+
+def _tokens_cut(x: Tensor, other: Tensor | None, cut: Cut) -> Cut | None:
+    """The cut along the tokens that `x` or `other` has, or else that `x` can be given."""
+    for tensor in x, other:
+        if isinstance(tensor, Sharded) and tensor.cut.dim == cut.dim:
+            return tensor.cut
+    length, ranks = shape_of(x)[cut.dim], cut.ranks
+    if length == runs.total(cut.runs):
+        return cut
+    return Cut(cut.dim, runs.even(length, ranks.size), ranks) if length >= ranks.size else None
+
+
+def _exchanged(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, rows: Cut, keys: Cut, options: dict[str, Any]
+) -> Any:
+    dim, ranks = rows.dim, rows.ranks
+    lead, trail = [
+        length if owner == EVERY else 0 for length, owner in (rows.runs[0], rows.runs[-1])
+    ]
+    middle = rows.runs[
+        1 if rows.runs[0][1] == EVERY else 0 : -1 if rows.runs[-1][1] == EVERY else None
+    ]
+    is_in_order = runs.are_equal(rows.runs, keys.runs) and runs.is_simple(middle, ranks.size)
+    has_copies = EVERY in [owner for _, owner in rows.runs]
+    if not is_in_order and (options["is_causal"] or (options["dropout_p"] and has_copies)):
+        return NotImplemented
+    q, k, v = fitted(q, dim, rows), fitted(k, dim, keys), fitted(v, dim, keys)
+    if is_in_order:
+        options = {
+            **options,
+            "sizes": [length for length, _ in middle],
+            "replicated": (lead, trail),
+        }
+    else:  # Only a mask knows the tokens' order, so it is put in the ranks'.
+        (k, key_runs), v = once(k, dim, keys), once(v, dim, keys)[0]
+        mask = _by_rank(_by_rank(mask, -2, rows.runs, ranks.size), -1, key_runs, ranks.size)
+        for name, held in ("sizes", rows.runs), ("key_sizes", key_runs):
+            options = {**options, name: [runs.held(held, rank) for rank in range(ranks.size)]}
+    chosen = {name: x for name, x in ranks.options.items() if x is not None}
+    operands = [(x if dim == 2 else x[None]).transpose(1, 2) for x in (q, k, v)]
+    options = {**options, **chosen, "attn_mask": mask, "check": will_check(ranks)}
+    out = attention(operands[0], operands[1], operands[2], ranks.group, **options).transpose(1, 2)
+    return placed(out if dim == 2 else out[0], rows)
+
+
+def _by_rank(mask: Tensor | None, dim: int, held: Runs, ranks: int) -> Tensor | None:
+    if mask is None or mask.dim() < -dim or runs.is_simple(held, ranks):
+        return mask
+    if mask.shape[dim] == 1 or mask.stride(dim) == 0:
+        return mask.narrow(dim, 0, 1)
+    return torch.cat([own(mask, dim, held, rank) for rank in range(ranks)], dim)

@@ -1,0 +1,100 @@
+"""Rules for operators that work along given dimensions. Sums over the cut are all-reduced."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqweave.attention.exchange import at_least_fp32
+from seqweave.sharded.names import name_of
+from seqweave.sharded.pointwise import pointwise
+from seqweave.sharded.tensor import Sharded, local, once, placed, rule, shape_of, summed
+
+# Where `dim` stands after the input, if not first.
+_PLACE = {
+    "norm": 1,
+    "linalg_norm": 1,
+    "linalg_vector_norm": 1,
+    "normalize": 1,
+    "roll": 1,
+    "topk": 1,
+}
+
+
+def _dims(func: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> list[int] | None:
+    """None stands for all, and for a default that differs between operators."""
+    place = _PLACE.get(name_of(func)[0], 0)
+    given = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims"))
+    if given is None or isinstance(given, (bool, Tensor)):
+        return None
+    dims = given if isinstance(given, (list, tuple)) else [given]
+    return [dim % len(shape_of(x)) for dim in dims] or None
+
+
+@rule(
+    "softmax log_softmax cumsum cumprod normalize glu roll sort argsort topk amax amin argmax "
+    "argmin all any prod logsumexp norm linalg_norm linalg_vector_norm var_mean std_mean"
+)
+def _along(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    dims = _dims(func, x, args, kwargs) if isinstance(x, Sharded) else None
+    if dims is None or x.cut.dim in dims:
+        return NotImplemented
+    rows = local(x)
+    result = func(rows, *args, **kwargs)
+
+    def cut(part: Tensor) -> Tensor:
+        gone = 0 if part.dim() == rows.dim() else len([dim for dim in dims if dim < x.cut.dim])
+        return placed(part, x.cut, x.cut.dim - gone)
+
+    if isinstance(result, Tensor):
+        return cut(result)
+    return type(result)([cut(part) for part in result])
+
+
+@rule("flip")
+def _flip(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return _along(func, x, args) if len(args) > 1 else _along(func, x, *args, **kwargs)
+
+
+@rule("max min")
+def _extreme(func: Any, *args: Any, **kwargs: Any) -> Any:
+    is_binary = "other" in kwargs or (len(args) > 1 and isinstance(args[1], Tensor))
+    return (pointwise if is_binary else _along)(func, *args, **kwargs)
+
+
+@rule("sum mean")
+def _sum(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _along(func, x, *args, **kwargs)
+    if result is not NotImplemented or set(kwargs) - {"dim", "keepdim", "dtype"}:
+        return result
+    if not x.is_floating_point():
+        return NotImplemented
+    shape = shape_of(x)
+    dims = _dims(func, x, args, kwargs) or list(range(len(shape)))
+    keepdim = args[1] if len(args) > 1 else kwargs.get("keepdim", False)
+    rows = once(local(x), x.cut.dim, x.cut)[0]
+    # Autocast and `dtype` both have a say in it.
+    dtype = func(rows.new_ones(1), dtype=kwargs.get("dtype")).dtype
+    total = summed(rows.sum(dims, keepdim, dtype=at_least_fp32(dtype)), x.cut.ranks)
+    if name_of(func)[0] == "mean":
+        total = total / prod([shape[dim] for dim in dims])
+    return total.to(dtype)
+
+
+@rule("var std")
+def _spread(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _along(func, x, *args, **kwargs)
+    is_known = len(args) <= 1 and not set(kwargs) - {"dim", "keepdim", "unbiased", "correction"}
+    if result is not NotImplemented or not is_known or (args and isinstance(args[0], bool)):
+        return result
+    if not x.is_floating_point():
+        return NotImplemented
+    shape, wide = shape_of(x), x.to(at_least_fp32(x.dtype))
+    dims = _dims(func, x, args, kwargs) or list(range(len(shape)))
+    squares = (wide - wide.mean(dims, True)).square().sum(dims, kwargs.get("keepdim", False))
+    correction = kwargs.get("correction", kwargs.get("unbiased"))
+    variance = squares / (
+        prod([shape[dim] for dim in dims]) - (1 if correction is None else correction)
+    )
+    return (variance if name_of(func)[0] == "var" else torch.sqrt(variance)).to(x.dtype)
