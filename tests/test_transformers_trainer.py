@@ -53,7 +53,7 @@ def outcome(trainer):
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     weights = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
-    equal_lengths = [{"input_ids": ids.tolist()} for ids in token_ids(8, 5)]
+    equal_lengths = [{"input_ids": ids.tolist()} for ids in token_ids(7, 5)]  # one group gets more
     predictions = trainer.predict(equal_lengths)
     return {
         "losses": torch.tensor(losses),

@@ -3,10 +3,14 @@
     Head      labels, loss and logits_to_keep of a model with a language-model head
     Decoder   whole inputs in, this rank's tokens through the embedding and the layers
     Layout    which rank holds which tokens of one batch
+    Generate  generate(), with one random stream for the group, and unsplit if it uses a cache
     Tokens    what one forward's layers must know of the whole batch; it travels as their mask
 
-Whatever lies outside those two, such as a vision tower or a classifier, runs whole on every rank.
+Whatever lies outside the head and the decoder, such as a vision tower or a classifier, runs
+whole on every rank.
 """
+
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,18 +18,24 @@ from torch import nn
 from seqweave.integrations.common import Split
 from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
 from seqweave.integrations.transformers.decoder import Decoder
+from seqweave.integrations.transformers.generation import Generate
 from seqweave.integrations.transformers.head import Head
 from seqweave.integrations.transformers.patch import Whole
+from seqweave.integrations.transformers.scores import TokenScores, token_scores
 from seqweave.integrations.transformers.trainer import share_samples
+from seqweave.integrations.transformers.trl_trainers import Backbone
 
-__all__ = ["install", "share_samples"]
+__all__ = ["TokenScores", "install", "share_samples", "token_scores"]
 
 
-def install(model: nn.Module, split: Split) -> None:
+def install(model: Any, split: Split) -> None:
     outermost: Decoder | Head
     outermost = decoder = Decoder(find_decoder(model), split)
     if has_language_head(model):
         outermost = Head(model, decoder)
+        Generate(model, split)
+        if model.base_model is not model:
+            Backbone(model, decoder)
     elif model is not decoder.module:
         Whole(model, split)
     if _can_run(model):  # Otherwise the first forward rehearses.

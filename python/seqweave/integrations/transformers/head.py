@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_reduce
 from seqweave.integrations.randomness import drawing
-from seqweave.integrations.transformers import rehearsal
+from seqweave.integrations.transformers import rehearsal, trl_trainers
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.bounds import Bound
 from seqweave.integrations.transformers.decoder import Decoder, Request
+from seqweave.integrations.transformers.layout import Layout
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -25,11 +27,27 @@ from seqweave.integrations.transformers.patch import (
     tokens_or_embeddings,
 )
 
+IGNORED = -100
 _ATTRIBUTE = "_seqweave_head"
+
+
+@dataclass
+class Scoring:
+    """As a forward's `scoring`, it asks the head to leave its outputs split."""
+
+    targets: Tensor
+    options: tuple[object, ...]  # for the ranks to agree on
+    layout: Layout | None = None  # the head's answer; None if it ran whole
 
 
 def head_of(model: object) -> "Head | None":
     return vars(model).get(_ATTRIBUTE)
+
+
+def check_targets(targets: Tensor, inputs: Inputs) -> None:
+    shape = tokens_or_embeddings(inputs).shape[:2]
+    if targets.shape != shape:
+        raise ValueError(f"labels must be {list(shape)}, got {list(targets.shape)}")
 
 
 class Head(Forward):
@@ -64,7 +82,14 @@ class Head(Forward):
         keep = inputs.get("logits_to_keep", 0)
         keeps_all = isinstance(keep, int) and keep == 0
         has_labels = inputs.get("labels") is not None
-        if length < self.split.size or self.whole_logits:
+        scoring, is_short = inputs.pop("scoring", None), length < self.split.size
+        if scoring is not None and not is_short:
+            scoring.layout = self._decoder.layout(inputs)
+            bound = self._bound(scoring.targets, inputs)
+            output = self._run(inputs, Request(keep_split=scoring.layout, bounds=(bound,)))
+        elif inputs.get(trl_trainers.FUSED) and not is_short:
+            output = self._with_fused_head(inputs | {"use_cache": False})
+        elif is_short or self.whole_logits:
             output = self._run(inputs, Request())
         elif has_labels and keeps_all:
             output = self._with_loss(inputs)
@@ -101,19 +126,31 @@ class Head(Forward):
                 "num_items_in_batch, so the ranks' parts would not add up. Leave out labels, "
                 "and compute the loss from the logits",
             )
-        ignored = inputs.get("ignore_index", -100)
+        output = self._run_on_own_labels(inputs, self._decoder.layout(inputs))
+        return type(output)(**{**output, "logits": None})
+
+    def _with_fused_head(self, inputs: Inputs) -> ModelOutput:
+        """TRL's head gives values for each token in the place of logits."""
+        layout, shifts = self._decoder.layout(inputs), inputs.get("shift_labels") is None
+        for name in trl_trainers.FUSED_CANDIDATES:
+            if (ids := inputs.get(name)) is not None:
+                inputs[name] = layout.own(ids.roll(-1, 1) if shifts else ids, 1)
+        output = self._run_on_own_labels(inputs, layout)
+        for name, value in list(output.items()):
+            if value.dim() >= 2:
+                output[name] = layout.whole(value, 1)[:, : -1 if shifts else None]
+        return output
+
+    def _run_on_own_labels(self, inputs: Inputs, layout: Layout) -> ModelOutput:
+        """The loss is the whole batch's, and what has a row for each token is still split."""
+        ignored = inputs.get("ignore_index", IGNORED)
         targets = inputs.get("shift_labels")
         if targets is None:
             targets = F.pad(inputs["labels"][..., 1:], (0, 1), value=ignored)
-        shape = tokens_or_embeddings(inputs).shape[:2]
-        if targets.shape != shape:
-            raise ValueError(f"labels must be {list(shape)}, got {list(targets.shape)}")
+        bound = self._bound(targets, inputs)
         count = inputs.get("num_items_in_batch")
-        if count is None:
-            count = (targets != ignored).sum()
-        classes = range(self.module.config.get_text_config().vocab_size)
-        bound = Bound("labels", targets.masked_fill(targets == ignored, 0), classes)
-        layout = self._decoder.layout(inputs)
+        if count is None:  # With no label, TRL's loss is 0 and transformers' is NaN.
+            count = (targets != ignored).sum().clamp(min=1 if inputs.get(trl_trainers.FUSED) else 0)
         targets = layout.own(targets, 1)
         # A mean over ranks, not a sum, so that a term that all hold whole, such as the experts'
         # auxiliary loss, counts once.
@@ -123,8 +160,14 @@ class Head(Forward):
             "num_items_in_batch": count / self.split.size,
         }
         output = self._run(inputs | part, Request(keep_split=layout, bounds=(bound,)))
-        loss = all_reduce(output["loss"], self.split.group, op="mean", check=False)
-        return type(output)(**{**output, "loss": loss, "logits": None})
+        output["loss"] = all_reduce(output["loss"], self.split.group, op="mean", check=False)
+        return output
+
+    def _bound(self, targets: Tensor, inputs: Inputs) -> Bound:
+        check_targets(targets, inputs)
+        classes = range(self.module.config.get_text_config().vocab_size)
+        is_ignored = targets == inputs.get("ignore_index", IGNORED)
+        return Bound("labels", targets.masked_fill(is_ignored, 0), classes)
 
     def _with_logits(self, inputs: Inputs, length: int, keep: int | Tensor | None) -> ModelOutput:
         layout = of_logits = self._decoder.layout(inputs)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.patch import is_unsplit
 from seqweave.integrations.transformers.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -46,10 +47,12 @@ class ConfigView:
     The config itself never changes, so it can be saved, and shared with other models.
     """
 
-    _attn_implementation = NAME
-
     def __init__(self, config: object, decoder: "Decoder") -> None:
         vars(self).update(_config=config, seqweave_decoder=decoder)
+
+    @property
+    def _attn_implementation(self) -> Any:
+        return self._config._attn_implementation if is_unsplit() else NAME
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_config":  # asked of a copy that is still empty

@@ -1,8 +1,9 @@
 """What the replaced forwards have in common."""
 
 import inspect
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,22 @@ from transformers.utils import ModelOutput
 from seqweave.integrations.common import Split
 
 Inputs = dict[str, Any]
+
+
+class _Mode(threading.local):
+    is_unsplit = False
+
+
+_mode = _Mode()
+
+
+def unsplit() -> AbstractContextManager[None]:
+    """A context in which this thread runs every parallelized model as the stock one."""
+    return holding(_mode, "is_unsplit", True)
+
+
+def is_unsplit() -> bool:
+    return _mode.is_unsplit
 
 
 class Forward:
@@ -27,7 +44,7 @@ class Forward:
         split.on_undo(self._retire)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._active:
+        if not self._active or is_unsplit():
             return self.__wrapped__(*args, **kwargs)
         _, *named = self._signature.bind_partial(None, *args).arguments.items()
         return self.run(dict(**dict(named), **kwargs))
@@ -60,8 +77,8 @@ def refuse_cache(inputs: Inputs) -> None:
     caches = inputs.get("cache"), inputs.get("past_key_values")
     if inputs.get("use_cache") or any(cache is not None for cache in caches):
         raise ValueError(
-            "a parallelized model keeps no key/value cache, because each rank holds only its own "
-            "tokens. Pass use_cache=False, or call sw.unparallelize(model) before cached generation"
+            "a split forward keeps no key/value cache, because each rank holds only its own "
+            "tokens. Pass use_cache=False, call generate(), or call sw.unparallelize(model) first"
         )
 
 
@@ -82,3 +99,17 @@ def holding(target: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(target, name, previous)
+
+
+@contextmanager
+def shadowing(target: object, **values: object) -> Iterator[None]:
+    """`holding` for names that may be the class's, such as methods, which it leaves so."""
+    table = vars(target)
+    previous = {name: table[name] for name in values if name in table}
+    try:
+        table.update(values)
+        yield
+    finally:
+        for name in values:
+            table.pop(name, None)
+        table.update(previous)
