@@ -50,6 +50,7 @@ def on_rank(
         folder,
         max_steps=6,
         per_device_train_batch_size=len(CAPITALS),
+        loss_type=["sigmoid", "sft"],
         learning_rate=3e-3,
         logging_steps=1,
         save_strategy="no",
@@ -83,7 +84,7 @@ def on_rank(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Teach a model short answers, on two ranks.")
+    parser = argparse.ArgumentParser(description="Teach a model to be brief, on two ranks.")
     parser.add_argument(
         "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder"
     )
