@@ -104,7 +104,7 @@ class Head(Forward):
         return self._takes_indices and is_row
 
     def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
-        request = request._replace(use_cache=inputs.get("use_cache"))
+        request = request._replace(use_cache=inputs.get("use_cache"), head_inputs=inputs)
         # What comes before the decoder is whole. What comes after it may still be on shards.
         draws_on_shards = request.keep_split is not None and drawing(self.module)[0]
         with ExitStack() as scope:
