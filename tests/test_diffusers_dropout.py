@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import seqweave as sw
+from seqweave.sharded.tensor import local
 
 models = pytest.importorskip("diffusers_models")
 peft = pytest.importorskip("peft")
@@ -39,7 +40,7 @@ def _record_masks(model):
 
     def record(name, layer, args, output):
         if torch.is_grad_enabled():
-            masks[name].append((output != 0) | (args[0] == 0))
+            masks[name].append((local(output) != 0) | (local(args[0]) == 0))
 
     for name, layer in _dropouts(model).items():
         layer.register_forward_hook(partial(record, name))
@@ -206,14 +207,18 @@ def test_the_vae_has_one_mask_for_what_is_whole(ranks):
     ranks(2).run(_vae)
 
 
-def _refusals(group):
+def _other_kinds(group):
     model, _, inputs = models.with_reference(group, models.wan)
-    embedder = model.condition_embedder
+    embedder, block = model.condition_embedder, model.blocks[1]
     embedder.text_embedder = nn.Sequential(nn.AlphaDropout(0.1), embedder.text_embedder)
-    with pytest.raises(ValueError, match=r"text_embedder\.0 acts on rows that all ranks hold"):
-        model(**inputs)
-    model.eval()(**inputs)
+    block.ffn = nn.Sequential(nn.Dropout1d(0.3), block.ffn)
+    outputs = []
+    for seed in 0, 1:
+        torch.manual_seed(2 * seed + group.rank())
+        outputs.append(models.forward(model, inputs)[0].detach())
+        assert torch.equal(*sw.all_gather(outputs[-1][None], 0, group))
+    assert not torch.equal(*outputs)
 
 
-def test_other_kinds_of_dropout_on_whole_tensors_are_refused(ranks):
-    ranks(2).run(_refusals)
+def test_other_kinds_of_dropout_give_all_ranks_one_result(ranks):
+    ranks(2).run(_other_kinds)

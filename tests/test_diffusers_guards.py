@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import seqweave as sw
+from seqweave.attention.kernels import libraries
+from seqweave.attention.kernels.blockwise import Blockwise
 from seqweave.integrations import fingerprint
 from seqweave.integrations.diffusers import PLANS, Plan, SelfAttention, Shard
 from seqweave.integrations.installed import split_of
@@ -59,20 +61,15 @@ def _disagreements(group):
         r"disagree on controlnet_block_samples\[0\]": {"controlnet_block_samples": residuals[::-1]},
         "disagree on joint_attention_kwargs.scale": {"joint_attention_kwargs": {"scale": 0.5}},
         r"\(needs a gradient\) .* on rank 1": {"hidden_states": x.clone().requires_grad_()},
-        "on rank 1: img_ids has 35 tokens, but the input has 34": {"hidden_states": x[:, 1:]},
-        "on rank 1: AttributeError": {"hidden_states": None},
+        "disagree on hidden_states: .*34": {"hidden_states": x[:, 1:]},
     }.items():
         with pytest.raises(ValueError, match=message):
             model(**inputs | (on_one_rank if group.rank() == 1 else {}))
-    for message, on_all_ranks in {
-        # Cut, this would fit on the first rank alone.
-        "has 36 tokens, but the input has 35": {
-            "controlnet_block_samples": [torch.ones(2, 36, 36)]
-        },
-        "1 tokens are too few": {"hidden_states": x[:, :1]},
-    }.items():
-        with pytest.raises(ValueError, match=message):
-            model(**inputs | on_all_ranks)
+    with pytest.raises(RuntimeError, match="must have length 35"):  # Cut, it would fit on rank 0.
+        model(**inputs | {"controlnet_block_samples": [torch.ones(2, 36, 36)]})
+    too_few = {"hidden_states": x[:, :1], "img_ids": inputs["img_ids"][:1]}
+    too_few["controlnet_block_samples"] = too_few["controlnet_single_block_samples"] = None
+    models.assert_near(*(models.forward(m, inputs | too_few) for m in (model, reference)))
     with torch.set_grad_enabled(group.rank() == 0), pytest.raises(ValueError, match="grad mode"):
         model(**inputs)
     model.x_embedder.requires_grad_(group.rank() == 0)
@@ -122,7 +119,7 @@ def _undo(group):
     models.assert_same_step(twin, other, inputs, group)
     assert _state(sw.unparallelize(twin)) == _state(reference)
 
-    with pytest.raises(ValueError, match=r"how to split a Linear.*plan="):
+    with pytest.raises(ValueError, match=r"no blocks in Linear.*plan="):
         sw.parallelize(nn.Linear(1, 1), group)
 
 
@@ -169,22 +166,16 @@ class _ByHand:
 
 def _processors(group):
     model, reference, inputs = models.with_reference(group, models.wan)
-    for processor, message in (_Twice(), "more than once"), (_ByHand(), "did not call scaled"):
-        model.set_attn_processor(processor)
-        with pytest.raises(ValueError, match=message):
-            model(**inputs)
-    for module in model, reference:
-        module.set_attn_processor(_Halved())
-    with diffusers.attention_backend("flex"), pytest.raises(ValueError, match=r"'flex'.*kernel="):
+    for processor in _Twice(), _ByHand(), _Halved():
+        for module in model, reference:
+            module.set_attn_processor(processor)
+        models.assert_same_step(model, reference, inputs, group)
+    model.set_attn_processor(_Twice() if group.rank() else _Halved())
+    with pytest.raises(ValueError, match="disagree on processors"):
         model(**inputs)
-    models.assert_same_step(model, reference, inputs, group)
-
-    model, _, inputs = models.with_reference(group, models.flux2)
-    with pytest.raises(ValueError, match="kv_cache_mode cannot be split"):
-        model(**inputs, kv_cache_mode="extract")
 
 
-def test_processors_swapped_later_work_or_are_refused(ranks):
+def test_processors_swapped_later_work(ranks):
     ranks(2).run(_processors)
 
 
@@ -257,17 +248,12 @@ def _caches(group):
             module.disable_cache()
     models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
 
-    for message, config in {
-        "FBCHeadBlockHook.threshold": diffusers.FirstBlockCacheConfig(threshold=group.rank()),
-        "one rank's tokens": diffusers.MagCacheConfig(calibrate=True),
-    }.items():
-        model.enable_cache(config)
-        with pytest.raises(ValueError, match=message):
-            model(**inputs)
-        model.disable_cache()
+    model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=group.rank()))
+    with pytest.raises(ValueError, match=r"FBCHeadBlockHook\.threshold"):
+        model(**inputs)
 
 
-def test_step_caches_decide_for_all_ranks_or_are_refused(ranks):
+def test_step_caches_decide_for_all_ranks(ranks):
     ranks(2).run(_caches)
 
 
@@ -288,6 +274,34 @@ class _Own(nn.Module):
 
     def forward(self, x):
         return self.head(self.layers(x))
+
+
+def _backends(group, make):
+    from diffusers.models import attention_dispatch as dispatch
+
+    model, reference, inputs = models.with_reference(group, make)
+    used = []
+
+    class Noting(Blockwise):
+        module = "torch"
+
+        def forward(self, q, *others):
+            used.append(q.shape[1])
+            return super().forward(q, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(libraries.BY_NAME, "flash2", Noting())
+        patch.setattr(dispatch, "_check_attention_backend_requirements", lambda _: None)
+        patch.setattr(dispatch._AttentionBackendRegistry, "set_active_backend", lambda _: None)
+        for backend, is_flash in ("xformers", False), ("flash", True):
+            model.set_attention_backend(backend)
+            models.assert_same_step(model, reference, inputs, group)
+            assert bool(used) == is_flash
+
+
+@pytest.mark.parametrize("make", [models.flux, models.wan])
+def test_a_backend_picks_the_matching_kernel(ranks, make):
+    ranks(2).run(_backends, make)
 
 
 def _own_plan(group):
@@ -313,12 +327,12 @@ class _Fickle(_Halved):
 def _every_call(group):
     from diffusers.hooks.layer_skip import AttentionProcessorSkipHook, HookRegistry
 
-    model, _, inputs = models.with_reference(group, models.wan)
-    model.set_attn_processor(processor := _Fickle())
-    model(**inputs)
-    processor.by_hand = True
-    with pytest.raises(ValueError, match="did not call scaled"):
-        model(**inputs)
+    model, reference, inputs = models.with_reference(group, models.wan)
+    processor = _Fickle()
+    for module in model, reference:
+        module.set_attn_processor(processor)
+    for processor.by_hand in False, True:
+        models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
 
     model, reference, inputs = models.with_reference(group, models.ltx2)
     inputs |= {"spatio_temporal_guidance_blocks": [0]}
@@ -330,7 +344,7 @@ def _every_call(group):
     models.assert_near(models.forward(model, inputs), models.forward(reference, inputs))
 
 
-def test_every_call_must_exchange_unless_guidance_skips_it(ranks):
+def test_attention_that_changes_or_is_skipped_between_calls(ranks):
     ranks(2).run(_every_call)
 
 

@@ -150,8 +150,8 @@ def _pipeline_undone(group):
     assert split_of(twin.vae) and split_of(twin.transformer)
 
     earlier = split_of(sw.parallelize(pipe.transformer, group))
-    pipe.transformer_2 = diffusers.DiTTransformer2DModel(1, 4, num_layers=1, sample_size=4)
-    with pytest.raises(ValueError, match="no plan for DiTTransformer2DModel"):
+    pipe.transformer_2 = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="finds no blocks in Linear"):
         sw.parallelize(pipe, group)
     assert split_of(pipe.transformer) is earlier and not split_of(pipe.vae) and not split_of(pipe)
 

@@ -78,7 +78,9 @@ class Watch:
             (
                 *module._modules.values(),
                 len(module._forward_pre_hooks) + len(module._forward_hooks),
-                vars(module).get("processor"),
+                type(module).forward,
+                processor := vars(module).get("processor"),
+                type(processor).__call__ if callable(processor) else None,
                 # Model offloading gives the root a new forward for every video.
                 None if module is self._model else vars(module).get("forward"),
             )
@@ -120,7 +122,7 @@ class Arguments:
         return known + [f"args[{index}]" for index in range(len(known), count)]
 
 
-def find(model: nn.Module, pattern: str) -> list[nn.Module]:
+def find(model: nn.Module, pattern: str, must_exist: bool = True) -> list[nn.Module]:
     """The modules that `pattern` names, whichever of their parents are wrapped."""
     found, is_empty = [model], False
     for part in pattern.split(".") if pattern else ():
@@ -129,7 +131,7 @@ def find(model: nn.Module, pattern: str) -> list[nn.Module]:
             break
         is_empty = all(isinstance(module, nn.ModuleList) and not module for module in found)
     # A configuration may have no layers of one kind.
-    if not found and not (is_empty and part == "*"):
+    if must_exist and not found and not (is_empty and part == "*"):
         raise ValueError(f"the plan names {pattern!r}, but {type(model).__name__} has no such part")
     return found
 

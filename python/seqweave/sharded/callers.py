@@ -1,5 +1,6 @@
 """Who is using a sharded tensor: the model, the compiler, or a hand-written derivative."""
 
+import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -54,15 +55,15 @@ def refuse_own_backward() -> None:
 
 
 def refuse_hook() -> None:
-    inner = None
     for frame in _frames():
         hook = frame.f_locals.get("hook") if _module(frame) == "torch.nn.modules.module" else None
-        if hook is not None and inner is not None and inner.f_code.co_name != "forward":
+        if hook is None or getattr(hook, "__module__", "").startswith("seqweave."):
+            continue
+        if "hook(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
             raise ValueError(
                 f"{place_in_model()} is in a hook that needs the other ranks' tokens, and the "
                 "ranks have different hooks. Register it on every rank"
             )
-        inner = frame
 
 
 def has_agreed(group: ProcessGroup) -> bool:

@@ -81,8 +81,8 @@ def name_of(func: Any) -> tuple[str, bool]:
 
 
 @_constant
-def method_of(getter: Any) -> Any:
-    return getter.__self__
+def method_name(getter: Any) -> str:
+    return str(getter.__self__.__name__)
 
 
 @_constant

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqweave.sharded import callers, runs
 from seqweave.sharded.fallback import note_write
-from seqweave.sharded.names import is_in_place, method_of, name_of
+from seqweave.sharded.names import is_in_place, method_name, name_of
 from seqweave.sharded.tensor import (
     POINTWISE,
     RULES,
@@ -34,7 +34,7 @@ rule(
 @rule("__get__")
 def bound_method(getter: Any, x: Any) -> Any:
     """The compiler cannot trace those of Tensor's methods that are written in Python."""
-    method = method_of(getter)
+    method = getattr(Tensor, method_name(getter))
     return lambda *args, **kwargs: type(x).__torch_function__(method, (), (x, *args), kwargs)
 
 

@@ -152,4 +152,8 @@ def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = 
 @rule("stack")
 def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Any:
     dim = dim if axis is None else axis
-    return _cat(torch.cat, [x.unsqueeze(dim) for x in tensors], dim)
+    return _cat(
+        torch.cat,
+        [_unsqueeze(None, x, dim) if isinstance(x, Sharded) else x.unsqueeze(dim) for x in tensors],
+        dim,
+    )

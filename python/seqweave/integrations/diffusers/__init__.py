@@ -10,6 +10,8 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.models import install_model
 from seqweave.integrations.diffusers.pipeline import split_pipeline
 from seqweave.integrations.diffusers.plans import PLANS, sequence_tokens, video_tokens
+from seqweave.integrations.general.blocks import stacks_in
+from seqweave.integrations.general.model import is_autoencoder
 from seqweave.integrations.general.plan import Call, Plan, SelfAttention, Shard, Unsupported
 from seqweave.integrations.installed import Install
 
@@ -37,5 +39,7 @@ def install(
         split_pipeline(model, split, mesh, partial(_part_installer, plan))
 
 
-def _part_installer(plan: Plan | None, part: nn.Module, is_denoiser: bool) -> Install:
-    return partial(install_model, plan=plan if is_denoiser else None)
+def _part_installer(plan: Plan | None, part: nn.Module, is_denoiser: bool) -> Install | None:
+    if is_denoiser:
+        return partial(install_model, plan=plan)
+    return install_model if is_autoencoder(part) or any(stacks_in(part)) else None

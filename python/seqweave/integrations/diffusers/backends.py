@@ -10,6 +10,7 @@ from torch import Tensor
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.products import attend
 
+_DISPATCH = "diffusers.models.attention_dispatch"
 _OF_SDPA = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 # By what a backend's name holds; the first that fits.
 _KERNELS = {
@@ -23,18 +24,24 @@ _KERNELS = {
 
 def route_backends() -> None:
     """Make each backend hand sharded tensors to `sw.attention`. Others go on as before."""
-    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    dispatch = sys.modules.get(_DISPATCH)
     backends = dispatch._AttentionBackendRegistry._backends if dispatch else {}
     for name, function in backends.items():
         if "native" not in name.value and not hasattr(function, "seqweave_kernel"):
-            backends[name] = _routed(function, kernel_for(name.value))
+            backends[name] = _routed(function, _kernel_for(name.value))
 
 
-def kernel_for(backend: str) -> str | None:
+def kernel_of(processor: Any) -> str | None:
+    registry = sys.modules[_DISPATCH]._AttentionBackendRegistry
+    return _kernel_for((processor._attention_backend or registry._active_backend).value)
+
+
+def _kernel_for(backend: str) -> str | None:
     """A kernel from the hub is no module that seqweave could import, so SDPA stands for it."""
-    if backend.endswith("_hub"):
+    if backend.endswith("_hub") or "native" in backend:
         return None
-    return next((kernel for part, kernel in _KERNELS.items() if part in backend), None)
+    kernels = [kernel for part, kernel in _KERNELS.items() if part in backend]
+    return kernels[0] if kernels else None
 
 
 def _routed(function: Callable[..., Tensor], kernel: str | None) -> Callable[..., Tensor]:

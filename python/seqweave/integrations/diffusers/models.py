@@ -1,5 +1,6 @@
 """What diffusers adds to the general route: built-in plans, backends, and settings to compare."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ def install_model(model: nn.Module, split: Split, plan: Plan | None = None) -> N
     if plan is None:
         names = (base.__name__ for base in type(model).__mro__)
         plan = next((PLANS[name] for name in names if name in PLANS), Plan())
+        plan = replace(plan, is_strict=False)  # A subclass or a cache may have moved the parts.
     split_module(model, split, plan, _settings)
     route_backends()
 

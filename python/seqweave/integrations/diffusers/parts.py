@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import Install, apply, split_of, unwrap
 
-# From a part, and whether it is a denoiser, to what splits it.
-Choose = Callable[[nn.Module, bool], Install]
+# From a part, and whether it is a denoiser, to what splits it. None leaves it whole.
+Choose = Callable[[nn.Module, bool], Install | None]
 
 
 def is_denoiser(name: str) -> bool:
@@ -64,9 +64,9 @@ class Parts:
                     continue
                 # A lane of one rank has no sequence to split, so it takes any model.
                 is_alone = trunk is not self._whole and trunk.size == 1
-                install = _leave_whole if is_alone else self._choose(part, is_denoiser(name))
-                added.append(_Held(part, trunk.branch()))
-                on_failure.callback(apply(part, added[-1].split, install))
+                if install := _leave_whole if is_alone else self._choose(part, is_denoiser(name)):
+                    added.append(_Held(part, trunk.branch()))
+                    on_failure.callback(apply(part, added[-1].split, install))
             on_failure.pop_all()
         self._held += added
 

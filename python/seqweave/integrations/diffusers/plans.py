@@ -24,7 +24,7 @@ def sequence_tokens(model: Any, arguments: Mapping[str, Any]) -> int:
 
 # A timestep for each token makes a table several times as large as the tokens, before the blocks.
 _TIMESTEPS = {"": [Shard("timestep", ndim=2)]}
-_FUSED = SelfAttention(Shard("rotary_emb"), fused=fused_attention)
+_FUSED = SelfAttention(fused=fused_attention)
 _WAN = Plan(_TIMESTEPS, {"blocks.*.attn1": _FUSED})
 
 PLANS: dict[str, Plan] = defaultdict(

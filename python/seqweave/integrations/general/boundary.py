@@ -1,6 +1,7 @@
 """The edges of a model's parts, where tokens are cut and gathered."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,14 +19,15 @@ from seqweave.integrations.general.blocks import (
     row_unit,
     token_dim,
 )
-from seqweave.integrations.general.plan import Call, Rule, Shard
+from seqweave.integrations.general.plan import Call, Rule
 from seqweave.integrations.patching import Arguments, Patch
 from seqweave.ranks.peers import in_backward
 from seqweave.sharded import SequenceGroup, Sharded, cut_evenly, runs, whole
 from seqweave.sharded.fallback import note_write, plain
-from seqweave.sharded.tensor import as_stored, fitted, local, placed
+from seqweave.sharded.tensor import Cut, as_stored, fitted, placed
 
 _CUTS = "seqweave cuts"  # in an autograd node's metadata, by output
+_REMEMBERED = 256  # shapes of a block's input
 
 
 class Visit:
@@ -54,6 +56,7 @@ class Boundary(Patch):
         self.channels_first = has_channels_first(module)
         self.rules: list[Rule] = []
         self.cuts = self.aligns = False
+        self._shapes: deque[torch.Size] = deque(maxlen=_REMEMBERED)
         self.gather: Callable[[Any], Any] | None = None
         self.replace(module, "forward", self.forward)
 
@@ -75,7 +78,7 @@ class Boundary(Patch):
         for rule in self.rules:
             rule(call)
         named = call.arguments
-        if self.cuts and (name := main_argument(named)) and not isinstance(named[name], Sharded):
+        if self.cuts and (name := main_argument(named)):
             named[name] = self._cut(named[name], self.split.ranks)
         copies = [
             (x, named[name])
@@ -85,8 +88,27 @@ class Boundary(Patch):
         return *self.arguments.passed(named, len(args)), copies
 
     def _cut(self, x: Tensor, ranks: SequenceGroup) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self._check_rerun(x)
+        if isinstance(x, Sharded):
+            return x
         dim = token_dim(x, self.channels_first)
         return cut_evenly(x, dim, ranks, row_unit(x.shape[dim], ranks.size) if self.aligns else 1)
+
+    def _check_rerun(self, x: Tensor) -> None:
+        if not in_backward():
+            if x.shape not in self._shapes:
+                self._shapes.append(x.shape)
+        elif (
+            not isinstance(x, Sharded)
+            and 0 < len(self._shapes) < _REMEMBERED
+            and x.shape not in self._shapes
+        ):
+            raise ValueError(
+                f"a checkpoint reruns {type(self.module).__name__} on this rank's rows, and no "
+                "longer knows how they were cut. With hooks on saved tensors, pass "
+                "use_reentrant=False, and make the model's input require a gradient"
+            )
 
     @only_inlined()
     def _leave(self, output: Any, copies: list[tuple[Tensor, Sharded]]) -> Any:
@@ -105,30 +127,31 @@ class FusedAttention(Patch):
         split: Split,
         module: nn.Module,
         fused: Callable[..., Any],
-        rope: Shard | None,
     ) -> None:
         super().__init__(model, split)
-        self.module, self.fused, self.rope = module, fused, rope
+        self.module, self.fused = module, fused
         self.arguments = Arguments.of(module)
         self.replace(module, "forward", self.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = {} if self.model is None else self.arguments.named(args, kwargs)
-        name = main_argument(named)
-        x = None if name is None else named.pop(name)
-        if not isinstance(x, Sharded) or x.cut.dim != 1:
+        x = named.get(main_argument(named) or "")
+        is_simple = isinstance(x, Sharded) and runs.is_simple(x.cut.runs, x.cut.ranks.size)
+        if not (isinstance(x, Sharded) and is_simple and x.cut.dim == 1):
             return self.original(*args, **kwargs)
-        cut, ranks, rope = x.cut, x.cut.ranks, self.rope
-        if not runs.is_simple(cut.runs, ranks.size):
-            return self.original(*args, **kwargs)
-        rows = {str(name): local(x)}
-        for key, value in named.items():
-            is_rope = rope is not None and key == rope.argument
-            take = partial(fitted, dim=rope.dim, cut=cut) if rope and is_rope else whole
-            rows[key] = tree_map(take, value)
-        sizes = [length for length, _ in cut.runs]
-        attend = partial(attention, group=ranks.group, sizes=sizes, check=False, **ranks.options)
-        return placed(self.fused(self.module, attend, **rows), cut)
+        return self.fused(self.module, partial(_attend, x.cut), **named)
+
+
+def _attend(cut: Cut, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    ranks = cut.ranks
+    if (transform := options.get("qk_transform")) is not None and transform.cos is not None:
+        cos, sin = [fitted(x, x.dim() - 2, cut) for x in (transform.cos, transform.sin)]
+        options["qk_transform"] = dataclasses.replace(transform, cos=cos, sin=sin)
+    options.update({name: x for name, x in ranks.options.items() if x is not None})
+    options["attn_mask"] = plain(options.get("attn_mask"))
+    q, k, v = [fitted(x, 1, cut) for x in (q, k, v)]
+    sizes = [length for length, _ in cut.runs]
+    return placed(attention(q, k, v, ranks.group, sizes=sizes, check=False, **options), cut)
 
 
 def gathered(output: Any) -> Any:

@@ -59,22 +59,22 @@ class _Parts:
     def _patch_layers(self, split: Split) -> None:
         model, plan = self.model, self.plan
         for pattern, spec in plan.attention.items():
-            for module in map(unwrap, find(model, pattern)):
+            for module in map(unwrap, find(model, pattern, plan.is_strict)):
                 is_hooked = (
                     getattr(Patch.beneath(module.forward), "__func__", None)
                     is not type(module).forward
                 )
                 if spec.fused and not is_hooked and (fused := spec.fused(module)):
-                    FusedAttention(model, split, module, fused, spec.rope)
+                    FusedAttention(model, split, module, fused)
         boundary = cache(lambda module: Boundary(model, split, module, self.visit))
         self._cut_blocks(boundary)
-        for pattern, rules in plan.inputs.items():
-            for module in map(unwrap, find(model, pattern) if pattern else ()):
+        for pattern in filter(None, dict.fromkeys([*plan.inputs, *plan.outputs])):
+            for module in map(unwrap, find(model, pattern, plan.is_strict)):
+                rules = plan.inputs.get(pattern, ())
                 checked_arguments(module, rules)
                 boundary(module).rules.extend(rules)
-        for pattern in plan.outputs:
-            for module in map(unwrap, find(model, pattern) if pattern else ()):
-                boundary(module).gather = gathered
+                if pattern in plan.outputs:
+                    boundary(module).gather = gathered
 
     def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> None:
         raise NotImplementedError
@@ -104,7 +104,9 @@ class SplitModel(_Parts):
     ) -> None:
         super().__init__(model, split, plan, settings)
         self.scope: ExitStack | None = None  # during a call; what it holds ends with the call
-        self._arguments = checked_arguments(model, plan.inputs.get("", ()))
+        self._arguments = checked_arguments(
+            model, plan.inputs.get("", ()) if plan.is_strict else ()
+        )
         # Hooks, because offloading and caches replace `forward` and later put back what they found.
         split.add_pre_hook(model, self._begin)
         split.add_hook(model, self._end)

@@ -79,9 +79,8 @@ class Unsupported:
 class SelfAttention:
     """An attention module.
 
-    fused: given the module, returns a faster `forward(module, attend, **arguments)` or None. It
-        gets this rank's rows of the tokens and of `rope`, and must treat each by itself. `attend`
-        is `sw.attention` with the group and the sizes filled in.
+    fused: given the module, returns a faster `forward(module, attend, **arguments)` or None.
+        `attend` is `sw.attention` without its group, for tensors that behave as the whole.
 
     The sharded tensors themselves tell what the other fields say.
     """
@@ -101,6 +100,7 @@ class Plan:
     attention: the attention modules that have a fused form.
     outputs: the modules whose output is gathered.
     tokens: counts the tokens from the model and its arguments, for `Call.total`.
+    is_strict: refuse a model that lacks one of these names.
     """
 
     inputs: Mapping[str, Sequence[Rule]] = field(default_factory=dict)
@@ -108,3 +108,4 @@ class Plan:
     outputs: Mapping[str, int] = field(default_factory=dict)
     tokens: Callable[[Any, Mapping[str, Any]], int] | None = None
     carrier: str | None = None
+    is_strict: bool = True
