@@ -29,7 +29,7 @@ test-install: $(READY)
 # diffsynth imports torchvision, which fixes the version of torch, so it has a venv of its own.
 $(DIFFSYNTH_VENV)/.installed: Makefile pyproject.toml setup.py
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install $(DIFFSYNTH) pytest -e ".[bench]"
+	$(@D)/bin/python -m pip install $(DIFFSYNTH) pytest hypothesis -e ".[bench]"
 	touch $@
 
 # The import comes first because pytest would only skip.
@@ -46,6 +46,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.attention $(ARGS)

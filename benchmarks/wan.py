@@ -88,7 +88,7 @@ class Result:
         return "\n".join(lines)
 
 
-def _model_and_inputs(shape: Shape, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
+def model_and_inputs(shape: Shape, device: torch.device) -> tuple[nn.Module, list[Tensor]]:
     torch.manual_seed(0)
     model = diffusers.WanTransformer3DModel(
         num_attention_heads=shape.heads,
@@ -105,7 +105,7 @@ def _model_and_inputs(shape: Shape, device: torch.device) -> tuple[nn.Module, li
     return model.to(device, dtype), [x.to(device, dtype) for x in inputs]
 
 
-def _peer(model: nn.Module, ranks: int) -> nn.Module:
+def under_diffusers(model: nn.Module, ranks: int) -> nn.Module:
     # diffusers divides by the number of accelerators.
     count = max(torch.accelerator.device_count(), 1)
     with mock.patch.object(torch.accelerator, "device_count", return_value=count):
@@ -145,8 +145,8 @@ def measure(
     repeats: int,
 ) -> list[Result]:
     diffusers.logging.set_verbosity_error()
-    ours, inputs = _model_and_inputs(shape, device)
-    peer = _peer(copy.deepcopy(ours), group.size())
+    ours, inputs = model_and_inputs(shape, device)
+    peer = under_diffusers(copy.deepcopy(ours), group.size())
 
     def race(steps: dict[str, partial], training: bool) -> dict[str, Timing]:
         with fresh_group() as fresh:
@@ -189,16 +189,16 @@ def targets(results: list[Result], wire_share: float | None) -> Iterator[Target]
             yield Target(name, abs(result.wire_share - wire_share), 0.05)
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    """With the options that the benchmarks of diffusion models share."""
     parser = argparse.ArgumentParser(
-        "python -m benchmarks.wan",
-        description=__doc__,
+        f"python -m benchmarks.{name}",
+        description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--ranks", type=positive, default=2, help="ranks to start, outside torchrun (2)")
     add("--repeats", type=positive, default=3, help="rounds (3)")
-    add("--wire-share", type=share, default=0.4, help="of diffusers' step (0.4); 0 skips that")
     add("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
     for field in fields(Shape):
         option = f"--{field.name.replace('_', '-')}"
@@ -206,12 +206,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
-    args = _parser().parse_args()
+def setting_of(args: argparse.Namespace) -> tuple[int, bool, Shape]:
+    """The ranks, whether each has a GPU, and the shape."""
     ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
     on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     custom = {f.name: getattr(args, f.name) for f in fields(Shape) if f.name in args}
-    shape = replace(WAN_1_3B if on_gpus else Shape(), **custom)
+    return ranks, on_gpus, replace(WAN_1_3B if on_gpus else Shape(), **custom)
+
+
+def main() -> None:
+    parser = parser_for("wan", __doc__)
+    parser.add_argument(
+        "--wire-share", type=share, default=0.4, help="of diffusers' step (0.4); 0 skips that"
+    )
+    args = parser.parse_args()
+    ranks, on_gpus, shape = setting_of(args)
     if ranks < 2 or shape.tokens % ranks or shape.heads % ranks:
         sys.exit(f"{PEER} needs 2 or more ranks that divide the tokens and --heads: {shape}")
     wire_share = None if on_gpus else args.wire_share

@@ -147,3 +147,19 @@ def test_short_documents_of_one_length_share_a_kernel_call(mask_shape, window):
         results = run_on_rank(None, case)
     assert spy.call_count == 3
     torch.testing.assert_close(results, one_process(case))
+
+
+def _drawn(group, folder):
+    q, k = torch.zeros(1, 20, 6, 8), torch.zeros(1, 20, 2, 8)
+    chunks = sw.Pipeline(2, row_groups=3, balance=1)
+    plan = sw.explain(q, k, k, group, is_causal=True, chunks=chunks)
+    work, traffic = plan.draw(folder / f"{group.rank()}.png").axes[:2]
+    assert sum(box.get_width() * box.get_height() for box in work.patches) == 6 * 60
+    sent = traffic.images[0].get_array()[group.rank()].sum() * 1e6
+    assert sent == pytest.approx(plan.bytes_sent) and sent > 0
+
+
+def test_a_drawing_shows_all_the_work_and_each_ranks_bytes(ranks, tmp_path):
+    pytest.importorskip("matplotlib")
+    ranks(3).run(_drawn, tmp_path)
+    assert (tmp_path / "0.png").read_bytes().startswith(b"\x89PNG")

@@ -30,6 +30,8 @@ from seqweave.ranks.failures import fail_together
 from seqweave.recurrent import scan
 from seqweave.sharded import whole
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "GroupLostError",
     "Handle",

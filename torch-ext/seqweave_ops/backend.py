@@ -21,7 +21,7 @@ class FallbackWarning(RuntimeWarning):
     """The extension could not be built, so the Python fallback runs."""
 
 
-class Handle(Protocol):
+class Transfer(Protocol):
     """A collective in flight. It keeps its buffers alive, and may be dropped unwaited."""
 
     def wait(self) -> Tensor:
@@ -41,21 +41,21 @@ class Transport(Protocol):
         send: Tensor,
         recv_counts: Sequence[int],
         send_counts: Sequence[int],
-    ) -> Handle:
+    ) -> Transfer:
         """Counts are in elements, one for each rank, and may be uneven or zero."""
 
-    def all_gather(self, group: ProcessGroup, recv: Tensor, send: Tensor) -> Handle:
+    def all_gather(self, group: ProcessGroup, recv: Tensor, send: Tensor) -> Transfer:
         """Every rank sends the same number of elements."""
 
     def reduce_scatter(
         self, group: ProcessGroup, recv: Tensor, send: Tensor, direct: bool = False
-    ) -> Handle:
+    ) -> Transfer:
         """Sum equal parts. gloo does it by all-to-all, at half the bytes, unless `direct`."""
 
-    def all_reduce(self, group: ProcessGroup, buffer: Tensor, op: str) -> Handle:
+    def all_reduce(self, group: ProcessGroup, buffer: Tensor, op: str) -> Transfer:
         """Reduce in place by "sum", "max", "min" or "product"."""
 
-    def broadcast(self, group: ProcessGroup, buffer: Tensor, src: int) -> Handle:
+    def broadcast(self, group: ProcessGroup, buffer: Tensor, src: int) -> Transfer:
         """Copy the buffer of the group's rank `src` into the others'."""
 
 

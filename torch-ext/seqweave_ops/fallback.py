@@ -15,7 +15,7 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-class Handle:
+class PythonTransfer:
     """See csrc/handle.h."""
 
     def __init__(self, work: Work, recv: Tensor, send: Tensor, terms: Tensor | None = None) -> None:
@@ -59,7 +59,7 @@ def all_to_all(
     send: Tensor,
     recv_counts: Sequence[int],
     send_counts: Sequence[int],
-) -> Handle:
+) -> PythonTransfer:
     _check_pair(recv, send)
     recv_bytes = _byte_counts("recv", recv, recv_counts, group.size())
     send_bytes = _byte_counts("send", send, send_counts, group.size())
@@ -68,42 +68,44 @@ def all_to_all(
     work = dist.all_to_all_single(
         _bytes(recv), _bytes(send), recv_bytes, send_bytes, group, async_op=True
     )
-    return Handle(work, recv, send)
+    return PythonTransfer(work, recv, send)
 
 
-def all_gather(group: ProcessGroup, recv: Tensor, send: Tensor) -> Handle:
+def all_gather(group: ProcessGroup, recv: Tensor, send: Tensor) -> PythonTransfer:
     _check_pair(recv, send)
     _check_size("recv", recv, send.numel() * group.size())
-    return Handle(_all_gather(_bytes(recv), _bytes(send), group, async_op=True), recv, send)
+    return PythonTransfer(_all_gather(_bytes(recv), _bytes(send), group, async_op=True), recv, send)
 
 
-def reduce_scatter(group: ProcessGroup, recv: Tensor, send: Tensor, direct: bool = False) -> Handle:
+def reduce_scatter(
+    group: ProcessGroup, recv: Tensor, send: Tensor, direct: bool = False
+) -> PythonTransfer:
     _check_pair(recv, send)
     _check_size("send", send, recv.numel() * group.size())
     if direct or group._get_backend(recv.device).name() != "gloo":
         work = _reduce_scatter(_numbers(recv), _numbers(send), group=group, async_op=True)
-        return Handle(work, recv, send)
+        return PythonTransfer(work, recv, send)
     terms = send.new_empty((group.size(), recv.numel()))
     work = dist.all_to_all_single(_bytes(terms), _bytes(send), group=group, async_op=True)
-    return Handle(work, recv, send, terms)
+    return PythonTransfer(work, recv, send, terms)
 
 
-def all_reduce(group: ProcessGroup, buffer: Tensor, op: str) -> Handle:
+def all_reduce(group: ProcessGroup, buffer: Tensor, op: str) -> PythonTransfer:
     _check_layout("buffer", buffer)
     if op not in _OPS:
         raise ValueError(f"op must be sum, max, min or product, not '{op}'")
     if buffer.is_complex() and op != "sum":
         raise ValueError("a complex buffer can only be summed")
     work = dist.all_reduce(_numbers(buffer), _OPS[op], group, async_op=True)
-    return Handle(work, buffer, buffer)
+    return PythonTransfer(work, buffer, buffer)
 
 
-def broadcast(group: ProcessGroup, buffer: Tensor, src: int) -> Handle:
+def broadcast(group: ProcessGroup, buffer: Tensor, src: int) -> PythonTransfer:
     _check_layout("buffer", buffer)
     if not 0 <= src < group.size():
         raise ValueError("src must be a rank of the group")
     work = dist.broadcast(_bytes(buffer), group=group, async_op=True, group_src=src)
-    return Handle(work, buffer, buffer)
+    return PythonTransfer(work, buffer, buffer)
 
 
 def _flat(buffer: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Block(NamedTuple):
     kv_heads: range
 
 
-class Region(NamedTuple):
+class BufferView(NamedTuple):
     """The arguments of `as_strided` for a part of a flat buffer."""
 
     shape: tuple[int, ...]
@@ -50,8 +50,8 @@ class Piece(NamedTuple):
     tensor: int  # 0, 1, 2 for q, k, v
     row: int
     head: int
-    data: Region
-    scales: Region | None  # in the buffer viewed as fp32
+    data: BufferView
+    scales: BufferView | None  # in the buffer viewed as fp32
 
 
 class Layout:
@@ -105,7 +105,7 @@ class Layout:
         size, data = _regions(*lengths, self.widths, offset)
         if size == 0:
             return 0, []
-        scales: Sequence[Region | None] = (None, None, None)
+        scales: Sequence[BufferView | None] = (None, None, None)
         if self.scaled:
             itemsize = self.dtype.itemsize
             data_bytes = _padded(size * itemsize)
@@ -140,12 +140,12 @@ def views(
 
 def _regions(
     rows: int, batch: int, q_heads: int, kv_heads: int, widths: Sequence[int], offset: int
-) -> tuple[int, list[Region | None]]:
+) -> tuple[int, list[BufferView | None]]:
     """The element count of a token-major block at `offset`, and its q, k and v."""
     token = q_heads * widths[0] + kv_heads * (widths[1] + widths[2])
-    regions: list[Region | None] = []
+    regions: list[BufferView | None] = []
     for heads, width in zip((q_heads, kv_heads, kv_heads), widths, strict=True):
-        region = Region((batch, rows, heads, width), (token, batch * token, width, 1), offset)
+        region = BufferView((batch, rows, heads, width), (token, batch * token, width, 1), offset)
         regions.append(region if heads and width else None)
         offset += heads * width
     return rows * batch * token, regions

@@ -15,23 +15,29 @@ from .backend import use_triton
 from .launcher import form_of, launch
 from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
 from .norm_rope import Transform, forward_torch, kernel_arguments
-from .words import TAG, check_fits, stride_words, word
+from .words import (
+    BLOCKS_PER_LAUNCH,
+    HEAD_BITS,
+    OFFSET_BITS,
+    ROW_BITS,
+    TAG,
+    TILE_BITS,
+    check_fits,
+    stride_words,
+    word,
+)
 
 Tensors = tuple[Tensor | None, Tensor | None, Tensor | None]
 Flags = tuple[bool, bool, bool]
 Transforms = tuple[Transform | None, Transform | None, None]
 AS_THEY_ARE = None, None, None
 
-BLOCKS_PER_LAUNCH = 8
 # Four warps then have 64 bytes of bf16 a thread in flight, which also pays for their index sums.
 TILE_ELEMENTS = 4096
 # A transform also holds a weight, a cosine and a sine for each element, all in fp32.
 TRANSFORM_TILE_ELEMENTS = 2048
 MAX_TILE_VECTORS = 128
 MAX_TILE_COLUMNS = 1024
-TILE_BITS, OFFSET_BITS = 25, 36  # a block's first word: its first tile and its buffer offset
-ROW_BITS = 30  # its second: first row and rows
-HEAD_BITS = 15  # its third: first head and heads, of q and of k and v
 
 
 def pack(

@@ -13,17 +13,17 @@ Blocks and strides arrive as tagged scalars (see `words.py`), never as a table i
 import triton
 import triton.language as tl
 
-from . import layout, packing
+from . import layout, words
 from .kernel_parts import convert, field, in_tensor, position
 from .norm_rope_kernels import transformed
 
 MIN_SCALE = tl.constexpr(layout.MIN_SCALE)
 ALIGNMENT = tl.constexpr(layout.ALIGNMENT)
-BLOCKS_PER_LAUNCH = tl.constexpr(packing.BLOCKS_PER_LAUNCH)
-TILE_BITS = tl.constexpr(packing.TILE_BITS)
-OFFSET_BITS = tl.constexpr(packing.OFFSET_BITS)
-ROW_BITS = tl.constexpr(packing.ROW_BITS)
-HEAD_BITS = tl.constexpr(packing.HEAD_BITS)
+BLOCKS_PER_LAUNCH = tl.constexpr(words.BLOCKS_PER_LAUNCH)
+TILE_BITS = tl.constexpr(words.TILE_BITS)
+OFFSET_BITS = tl.constexpr(words.OFFSET_BITS)
+ROW_BITS = tl.constexpr(words.ROW_BITS)
+HEAD_BITS = tl.constexpr(words.HEAD_BITS)
 
 
 @triton.jit(do_not_specialize=["batch"])

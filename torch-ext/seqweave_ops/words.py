@@ -11,6 +11,10 @@ from torch import Tensor
 # and carries 61 bits between them.
 TAG = 1 << 62 | 1
 STRIDE_BITS = 61
+BLOCKS_PER_LAUNCH = 8
+TILE_BITS, OFFSET_BITS = 25, 36  # a block's first word: its first tile and its buffer offset
+ROW_BITS = 30  # its second: first row and rows
+HEAD_BITS = 15  # its third: first head and heads, of q and of k and v
 
 
 def word(*fields: tuple[str, int, int]) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave.attention import norm_rope
+from seqweave.attention.kernel_choice import demands, named_kernel, packs_with, refuse_unsupported
 from seqweave.attention.kernels.base import Kernel
-from seqweave.attention.kernels.choice import demands, named_kernel, packs_with, refuse_unsupported
 from seqweave.attention.kernels.key_masks import LEAST_SCALE
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import FLASH, MASKED_FLASH, MATH, Mixed, default_kernel
@@ -27,7 +27,7 @@ from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
 from seqweave.plan.shards import Sharding
-from seqweave.plan.steps import Plan, cached_plan
+from seqweave.plan.steps import RankPlan, cached_plan
 from seqweave.randomness import is_capturing
 from seqweave.ranks.agreement import agree, agree_later, round_number
 from seqweave.ranks.failures import is_guarded
@@ -47,9 +47,9 @@ class Context(NamedTuple):
     needs_grad: Inputs[bool, bool]
 
 
-class Call(NamedTuple):
+class PlannedCall(NamedTuple):
     group: ProcessGroup | None  # None for a single rank too
-    plan: Plan
+    plan: RankPlan
     setting: cost.Setting
     kernel: Kernel
     is_named_kernel: bool
@@ -82,7 +82,7 @@ def prepare(
     context: Context,
     group: ProcessGroup | None,
     operation: str = "attention",
-) -> Call:
+) -> PlannedCall:
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     group = group if ranks > 1 else None
     agrees = group is not None and options.check
@@ -141,7 +141,7 @@ def prepare(
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
-    return Call(
+    return PlannedCall(
         group,
         cached_plan(problem, pipeline, rank, native),
         setting,

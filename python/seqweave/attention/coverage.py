@@ -9,7 +9,7 @@ import numpy as np
 
 from seqweave.plan.messages import Message
 from seqweave.plan.rows import count
-from seqweave.plan.steps import Attend, Plan
+from seqweave.plan.steps import Attend, RankPlan
 from seqweave.plan.tiles import Region
 
 
@@ -23,7 +23,7 @@ UNCOVERED = Coverage()
 
 
 @lru_cache(maxsize=48)
-def coverages(plan: Plan, role: Literal["q", "kv", "out"]) -> dict[Message, Coverage]:
+def coverages(plan: RankPlan, role: Literal["q", "kv", "out"]) -> dict[Message, Coverage]:
     """Outputs are written in forward's order, and the gradients of the others in backward's."""
     tiles = [tile for step in plan.steps if isinstance(step, Attend) for tile in step.tiles]
     by_message: dict[Message, list[Region]] = defaultdict(list)

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message, Slab
 from seqweave.plan.rows import consecutive, count
-from seqweave.plan.steps import Plan
+from seqweave.plan.steps import RankPlan
 from seqweave.ranks import transport
 from seqweave_ops.layout import ALIGNMENT, SCALED_PEAK, Block, Layout, views
 from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
@@ -34,7 +34,7 @@ class Route:
         self,
         name: str,
         message: Message,
-        plan: Plan,
+        plan: RankPlan,
         widths: Widths,
         dtype: torch.dtype,
         wire_dtype: torch.dtype,
@@ -101,7 +101,7 @@ class Route:
 
 @lru_cache(maxsize=32)
 def routes(
-    plan: Plan, dtype: torch.dtype, wire_dtype: torch.dtype, grads: Flags | None = None
+    plan: RankPlan, dtype: torch.dtype, wire_dtype: torch.dtype, grads: Flags | None = None
 ) -> dict[Message, Route]:
     """Forward's routes, or backward's where `grads` says which of q, k and v need a gradient."""
     q, k, v = plan.problem.widths

@@ -1,8 +1,11 @@
 """A call's plan in words."""
 
 from dataclasses import dataclass
+from os import PathLike
+from typing import Any
 
-from seqweave.attention.call import Call
+from seqweave.attention import drawing
+from seqweave.attention.call import PlannedCall
 from seqweave.attention.norm_rope import describe
 from seqweave.attention.options import Options
 from seqweave.attention.probe import machine_of
@@ -15,15 +18,15 @@ from seqweave.plan.work import Chunk
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it. Pass its `pipeline` as `chunks=` to pin the plan."""
+    """Print it, or `draw` it. Pass its `pipeline` as `chunks=` to pin the plan."""
 
-    call: Call
+    call: PlannedCall
     machine: cost.Machine
     automatic: bool
     qk_transform: str
 
     @classmethod
-    def of(cls, call: Call, options: Options) -> "Explanation":
+    def of(cls, call: PlannedCall, options: Options) -> "Explanation":
         machine = machine_of(call.group, call.device, call.dtype, call.repeatable)
         return cls(call, machine, options.chunks == "auto", describe(options.qk_transform))
 
@@ -47,6 +50,13 @@ class Explanation:
     def ulysses_bytes(self) -> int:
         """As `mean_bytes`, for the division by heads."""
         return self._mean_bytes(Division())
+
+    def draw(self, path: str | PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of which rank computes what, and what travels. Saved to `path`."""
+        figure = drawing.draw(self.call.plan, self.call.wire_dtype.itemsize)
+        if path is not None:
+            figure.savefig(path)
+        return figure
 
     def predicted(self, pipeline: Pipeline | None = None) -> tuple[cost.Prediction, ...]:
         """Forward and backward, by the cost model."""

@@ -5,8 +5,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from seqweave.attention.call import Call
+from seqweave.attention.call import PlannedCall
 from seqweave.attention.exchange import at_least_fp32
+from seqweave.attention.kernel_choice import hides_in_keys, packs_with
 from seqweave.attention.kernels.base import (
     Gradients,
     Kernel,
@@ -14,17 +15,16 @@ from seqweave.attention.kernels.base import (
     KernelResult,
 )
 from seqweave.attention.kernels.blockwise import Blockwise
-from seqweave.attention.kernels.choice import hides_in_keys, packs_with
 from seqweave.attention.kernels.documents import DocumentBatches, packed
 from seqweave.attention.kernels.sdpa import MATH, Mixed
 from seqweave.attention.masks import TileMasks, blind_rows, varies_along
 from seqweave.attention.roles import cudnn_tiles, overlapped_tiles
-from seqweave.plan.steps import Plan
+from seqweave.plan.steps import RankPlan
 from seqweave.plan.tiles import Tile
 
 
 @lru_cache(maxsize=32)
-def _plain_options(plan: Plan, *what_else_they_follow: object) -> dict[int, KernelOptions]:
+def _plain_options(plan: RankPlan, *what_else_they_follow: object) -> dict[int, KernelOptions]:
     """By the tile's id, those that hold no tensor and so serve every call."""
     return {}
 
@@ -32,7 +32,7 @@ def _plain_options(plan: Plan, *what_else_they_follow: object) -> dict[int, Kern
 class LocalAttention:
     """Takes and gives log-sum-exps as [B, rows, h], like every other slab."""
 
-    def __init__(self, call: Call, mask: Tensor | None, lost_sums: bool = False) -> None:
+    def __init__(self, call: PlannedCall, mask: Tensor | None, lost_sums: bool = False) -> None:
         self._call = call
         # Only the blockwise backward sums the weights again.
         self._kernel = MATH if lost_sums else call.kernel

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave import compiling
 from seqweave.attention.bundle import ALIGNMENT, bundle, unbundle
-from seqweave.attention.call import Call, Context, prepare
+from seqweave.attention.call import Context, PlannedCall, prepare
 from seqweave.attention.kernels.base import INSTANCES, Kernel
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
@@ -233,7 +233,7 @@ def _backward(
     kernel = INSTANCES[state["kernel"]]
     plan = cached_plan(*state["plan"])
     group = compiling.named_group(state["group"])
-    call = Call(**state | {"group": group, "plan": plan, "kernel": kernel})
+    call = PlannedCall(**state | {"group": group, "plan": plan, "kernel": kernel})
     with torch.no_grad(), guard(group, "attention backward", call.checks):
         grads = run_backward(call, unflatten(tensors, structure), grad, Inputs(*inputs))
         needed = (grad for grad in grads if grad is not None)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from seqweave.attention import schedule
-from seqweave.attention.call import Call
+from seqweave.attention.call import PlannedCall
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.norm_rope import NormRope, transforms
 from seqweave.attention.options import Inputs
@@ -25,7 +25,7 @@ SomeInputs = Inputs[Any, Tensor | None]
 
 
 def run_forward(
-    call: Call, inputs: Inputs[Tensor, Tensor | None], seed: Tensor | None
+    call: PlannedCall, inputs: Inputs[Tensor, Tensor | None], seed: Tensor | None
 ) -> tuple[Tensor, Saved]:
     with _without_autocast(call.device), _own_randomness(call, seed):
         for_q, for_k = _transforms(call, inputs)
@@ -42,7 +42,9 @@ def read_by_backward(inputs: SomeInputs, needs_grad: Inputs[bool, bool]) -> Some
     )
 
 
-def run_backward(call: Call, saved: Saved, grad: Tensor, inputs: SomeInputs) -> list[Tensor | None]:
+def run_backward(
+    call: PlannedCall, saved: Saved, grad: Tensor, inputs: SomeInputs
+) -> list[Tensor | None]:
     """A gradient for each input that needs one, and None for the others."""
     if call.group is not None and call.checks:
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
@@ -65,7 +67,7 @@ def run_backward(call: Call, saved: Saved, grad: Tensor, inputs: SomeInputs) -> 
     return [*grads, *weight_grads, None, None]
 
 
-def _transforms(call: Call, inputs: SomeInputs) -> list[Transform | None]:
+def _transforms(call: PlannedCall, inputs: SomeInputs) -> list[Transform | None]:
     q_weight, k_weight, cos, sin = inputs[5:]
     if q_weight is None and k_weight is None and cos is None:
         return [None, None]
@@ -85,7 +87,7 @@ def _without_autocast(device: torch.device) -> Any:
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
-def _own_randomness(call: Call, seed: Tensor | None) -> AbstractContextManager[None]:
+def _own_randomness(call: PlannedCall, seed: Tensor | None) -> AbstractContextManager[None]:
     """Ranks draw different dropout masks, and leave the caller's generators in step."""
     plan = call.plan
     if seed is not None:
@@ -124,7 +126,7 @@ def unflatten(tensors: list[Any], structure: Any) -> Saved:
     )
 
 
-def attend(call: Call, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None]) -> Tensor:
+def attend(call: PlannedCall, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None]) -> Tensor:
     is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     if torch.is_grad_enabled() or is_transformed:
         return cast(Tensor, _Attention.apply(call, seed, *inputs))
@@ -133,7 +135,7 @@ def attend(call: Call, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, seed: Tensor | None, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, call: PlannedCall, seed: Tensor | None, *tensors: Any) -> Tensor:
         inputs = Inputs(*tensors)
         output, saved = run_forward(call, inputs, seed)
         kept, ctx.structure = flatten(saved)

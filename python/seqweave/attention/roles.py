@@ -4,12 +4,12 @@ from collections import defaultdict
 from functools import lru_cache
 
 from seqweave.plan.cost import CUDNN_SHAPES
-from seqweave.plan.steps import Attend, Plan, Start, Wait
+from seqweave.plan.steps import Attend, RankPlan, Start, Wait
 from seqweave.plan.tiles import Region, Tile
 
 
 @lru_cache(maxsize=16)
-def overlapped_tiles(plan: Plan) -> frozenset[int]:
+def overlapped_tiles(plan: RankPlan) -> frozenset[int]:
     """Those beside which a transfer may run."""
     in_flight, found = 0, set[int]()
     for step in plan.steps:
@@ -21,7 +21,7 @@ def overlapped_tiles(plan: Plan) -> frozenset[int]:
 
 
 @lru_cache(maxsize=16)
-def cudnn_tiles(plan: Plan, is_masked: bool) -> frozenset[int]:
+def cudnn_tiles(plan: RankPlan, is_masked: bool) -> frozenset[int]:
     """Those of the few shapes that hold the most work."""
 
     def layout(region: Region) -> tuple[int, ...]:

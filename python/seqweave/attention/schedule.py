@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
-from seqweave.attention.call import Call
+from seqweave.attention.call import PlannedCall
 from seqweave.attention.coverage import UNCOVERED, coverages
 from seqweave.attention.exchange import Exchange, at_least_fp32, routes
 from seqweave.attention.kernels.base import KernelResult
@@ -19,7 +19,7 @@ from seqweave.attention.masks import four_dimensional, tile_slice
 from seqweave.attention.options import Inputs
 from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message
-from seqweave.plan.steps import Attend, Plan, Refetch, Start, Wait
+from seqweave.plan.steps import Attend, RankPlan, Refetch, Start, Wait
 from seqweave.plan.tiles import Tile
 from seqweave_ops.norm_rope import Transform
 from seqweave_ops.packing import Tensors, Transforms
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
 
 
 def forward(
-    call: Call, inputs: Inputs[Tensor, Tensor | None], transforms: Transforms
+    call: PlannedCall, inputs: Inputs[Tensor, Tensor | None], transforms: Transforms
 ) -> tuple[Tensor, Saved]:
     q, k, v, mask, sinks = inputs[:5]
     plan, training = call.plan, any(call.needs_grad)
@@ -98,7 +98,7 @@ def forward(
 
 
 def backward(
-    call: Call,
+    call: PlannedCall,
     saved: Saved,
     grad: Tensor,
     mask: Tensor | None,
@@ -181,7 +181,7 @@ def backward(
     return [dq, dk, dv, dmask, dsinks]
 
 
-def _exchange(call: Call) -> Exchange:
+def _exchange(call: PlannedCall) -> Exchange:
     # A kernel of the caller's might write to what it is given.
     return Exchange(call.group, call.device, views_inputs=not call.is_named_kernel)
 
@@ -197,12 +197,12 @@ def _of_heads(per_head: Tensor | None, message: Message, rank: int) -> Tensor | 
     return None if per_head is None else per_head[heads.start : heads.stop]
 
 
-def _sums_keys(plan: Plan) -> bool:
+def _sums_keys(plan: RankPlan) -> bool:
     """Whether the gradients of k and v start from zero, since they do not arrive exactly once."""
     return plan.key_terms > 1 or plan.has_unread_keys
 
 
-def _input_gradient(call: Call, index: int) -> Tensor | None:
+def _input_gradient(call: PlannedCall, index: int) -> Tensor | None:
     """Room for the gradient of q, k or v, zeroed only where unpacking will not overwrite it."""
     if not call.returning_grads[index]:
         return None

@@ -26,7 +26,7 @@ def resized(shape: Shape, dim: int, length: int) -> list[int]:
     return new_shape
 
 
-class Cut(NamedTuple):
+class Pieces(NamedTuple):
     """A shape, cut along `dim` into a piece for each rank."""
 
     dim: int
@@ -80,7 +80,7 @@ class Cut(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def cut(shape: torch.Size, dim: int, sizes: Sizes, order: OrderChoice = None) -> Cut:
+def cut(shape: torch.Size, dim: int, sizes: Sizes, order: OrderChoice = None) -> Pieces:
     shapes = [resized(shape, dim, size) for size in sizes]
     counts = [prod(piece) for piece in shapes]
     runs = None
@@ -88,4 +88,4 @@ def cut(shape: torch.Size, dim: int, sizes: Sizes, order: OrderChoice = None) ->
         lengths, owners = pieces_of(order, shape[dim], len(sizes))
         runs = None if list(owners) == sorted(owners) else Order(tuple(lengths), tuple(owners))
     is_outermost = runs is None and prod(shape[:dim]) == 1
-    return Cut(dim, sizes, shapes, counts, len(set(sizes)) == 1, is_outermost, runs)
+    return Pieces(dim, sizes, shapes, counts, len(set(sizes)) == 1, is_outermost, runs)

@@ -19,7 +19,7 @@ UNCHECKED = -1
 GUARDED = -2  # unchecked, but in a model that has agreed
 
 
-class Call(NamedTuple):
+class Pairing(NamedTuple):
     """What a backward pass needs in order to meet the same one on the other ranks."""
 
     name: str
@@ -27,10 +27,10 @@ class Call(NamedTuple):
     number: int  # among the group's agreements, or one of the two above
 
     @staticmethod
-    def just_settled(request: Request, group: ProcessGroup | None) -> "Call":
+    def just_settled(request: Request, group: ProcessGroup | None) -> "Pairing":
         if request.check and group is not None:
-            return Call(request.name, group, round_number(group))
-        return Call(request.name, group, GUARDED if is_guarded(group) else UNCHECKED)
+            return Pairing(request.name, group, round_number(group))
+        return Pairing(request.name, group, GUARDED if is_guarded(group) else UNCHECKED)
 
     @contextmanager
     def backward(self, move: Move, grad: Tensor) -> Iterator[None]:
@@ -66,7 +66,7 @@ def start(request: Request, x: Tensor, group: ProcessGroup | None, waits: bool =
         lengths = request.settle(x, needs_grad, group)
         move = request.move(x.shape, lengths, group)
         if needs_grad:
-            handle = _recorded(move, x, Call.just_settled(request, group))
+            handle = _recorded(move, x, Pairing.just_settled(request, group))
         else:
             handle = move.start(x.detach() if x.requires_grad else x, group)
         if waits:
@@ -74,7 +74,7 @@ def start(request: Request, x: Tensor, group: ProcessGroup | None, waits: bool =
     return handle
 
 
-def _recorded(move: Move, x: Tensor, call: Call) -> Handle:
+def _recorded(move: Move, x: Tensor, call: Pairing) -> Handle:
     # The node is made now, not in wait(): backward then runs in the reverse order of the starts,
     # which all ranks share even if they wait in different orders.
     handle = move.start(x.detach(), call.group)
@@ -84,7 +84,7 @@ def _recorded(move: Move, x: Tensor, call: Call) -> Handle:
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, handle: Handle, move: Move, call: Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, handle: Handle, move: Move, call: Pairing) -> Tensor:
         ctx.move, ctx.call = move, call
         return handle._output.detach()
 
@@ -98,7 +98,7 @@ class _Collective(torch.autograd.Function):
         return _derivative(ctx.move.adjoint().adjoint(), tangent, ctx.call)
 
 
-def _derivative(move: Move, x: Tensor, call: Call) -> Tensor:
+def _derivative(move: Move, x: Tensor, call: Pairing) -> Tensor:
     with call.backward(move, x):
         handle = _recorded(move, x, call) if is_differentiated(x) else move.start(x, call.group)
         return handle._finish()

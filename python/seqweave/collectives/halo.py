@@ -44,7 +44,7 @@ class _Halo(Move):
         rows_out: list[int],
         rows_in: list[int],
         group: ProcessGroup,
-    ) -> tuple[Tensor, backend.Handle]:
+    ) -> tuple[Tensor, backend.Transfer]:
         """Send `pieces`. Give the rows that will arrive, joined along `dim`, and their transfer."""
         dim, row = self.dim, list(x.shape)
         del row[dim]

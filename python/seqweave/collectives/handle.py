@@ -19,7 +19,7 @@ class Handle:
     def __init__(
         self,
         output: Tensor,
-        transfer: "backend.Handle | Several | None" = None,
+        transfer: "backend.Transfer | Several | None" = None,
         then: Callable[[], object] | None = None,
     ) -> None:
         """`output` is whole once `transfer` has arrived and `then` has put it in place."""
@@ -61,7 +61,7 @@ class Handle:
 class Several:
     """Transfers that are waited for as one."""
 
-    def __init__(self, transfers: list[backend.Handle]) -> None:
+    def __init__(self, transfers: list[backend.Transfer]) -> None:
         self._transfers = transfers
 
     def wait(self) -> None:

@@ -81,7 +81,7 @@ class Gather(Move):
         pieces = cut(output.shape, self.dim, self.sizes, self.order)
         recv, then = pieces.landing(output)
         ranks = len(self.sizes)
-        transfer: backend.Handle | Several
+        transfer: backend.Transfer | Several
         if x.is_cpu and output.nbytes >= _BROADCAST_BYTES:
             places = recv.view(-1).split_with_sizes(pieces.counts)
             places[self.rank].view(x.shape).copy_(x)

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave import compiling
 from seqweave.collectives.buffers import Shape, resized
-from seqweave.collectives.eager import Call
+from seqweave.collectives.eager import Pairing
 from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request, place_in
 from seqweave.plan.orders import Order
@@ -86,7 +86,7 @@ def _forward(x: Tensor, needs_grad: bool, *flat: Any) -> tuple[Tensor, Tensor]:
     request, group = _unflat(*flat)
     with guard(group, request.name, request.check):
         lengths = request.settle(x, needs_grad, group)
-        ticket = torch.tensor([Call.just_settled(request, group).number, *lengths], device="cpu")
+        ticket = torch.tensor([Pairing.just_settled(request, group).number, *lengths], device="cpu")
         # An op's output must not be its input, as a broadcast's would be on the source.
         x = x.detach().clone() if request.name == "broadcast" else x.detach()
         return request.move(x.shape, lengths, group).start(x, group)._finish(), ticket
@@ -114,7 +114,7 @@ def _backward(grad: Tensor, ticket: Tensor, shape: Shape, adjoint: bool, *flat: 
     request, group = _unflat(*flat)
     number, *lengths = ticket.tolist()
     move = _derivative(_wrapped(request, shape).move(shape, tuple(lengths), group), adjoint)
-    with Call(request.name, group, number).backward(move, grad):
+    with Pairing(request.name, group, number).backward(move, grad):
         return move.start(grad.detach(), group)._finish()
 
 

@@ -14,7 +14,7 @@ _group: ProcessGroup | None = None
 
 
 @dataclass(frozen=True)
-class SequenceGroup:
+class GlobalGroup:
     """What model code uses of xfuser's group object."""
 
     device_group: ProcessGroup | None
@@ -38,8 +38,8 @@ def current_group() -> ProcessGroup | None:
     return _group
 
 
-def get_sp_group() -> SequenceGroup:
-    return SequenceGroup(_group)
+def get_sp_group() -> GlobalGroup:
+    return GlobalGroup(_group)
 
 
 def get_sequence_parallel_rank() -> int:

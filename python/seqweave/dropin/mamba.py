@@ -18,9 +18,9 @@ from seqweave.dropin._shared import or_world, refuse
 from seqweave.group import Group
 from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree
-from seqweave_ops.backend import Handle, transport
+from seqweave_ops.backend import Transfer, transport
 
-Started = tuple[Tensor, Handle | None]
+Started = tuple[Tensor, Transfer | None]
 
 
 @between_graphs
@@ -140,7 +140,7 @@ def _buffer(x: Tensor) -> Tensor:
         return dense(x)
 
 
-def _finished(handle: Handle, async_op: bool) -> Handle | None:
+def _finished(handle: Transfer, async_op: bool) -> Transfer | None:
     if async_op:
         return handle
     handle.wait()

@@ -11,6 +11,7 @@ from seqweave.group import Group, GuidanceMesh, resolve, resolve_guidance
 from seqweave.integrations.common import Split
 from seqweave.integrations.general.plan import Plan
 from seqweave.integrations.installed import Install, apply, is_a, split_of, unwrap
+from seqweave.integrations.versions import TESTED, warn_if_untested
 from seqweave.plan.problem import Pipeline
 
 Model = TypeVar("Model")
@@ -43,6 +44,8 @@ def parallelize(
             off to capture a CUDA graph.
         plan: hints on where to cut the tokens. No model needs one.
     """
+    for library in TESTED:
+        warn_if_untested(library)
     inner = unwrap(model)
     mesh = resolve_guidance(group) if _is_pipeline(inner) else None
     process_group = resolve(group) if mesh is None else mesh.whole

@@ -43,7 +43,7 @@ Step = Start | Wait | Attend | Refetch
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RankPlan:
     problem: Problem
     pipeline: Pipeline
     rank: int
@@ -61,11 +61,11 @@ class Plan:
 
 # Bounded, so that lengths that change with every step hold no more than this.
 @lru_cache(maxsize=16)
-def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
+def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> RankPlan:
     return make_plan(problem, pipeline, rank, native)
 
 
-def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> Plan:
+def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> RankPlan:
     work = divide(problem, pipeline)
     line = timeline(pipeline, len(work[0]))
     refetches = pipeline.row_groups > 1 and footprint(problem, pipeline.division).refetches
@@ -77,7 +77,7 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
     steps = list(_steps(line, by_slot, placed, refetching))
     calls = [tile for step in steps if isinstance(step, Attend) for tile in step.tiles]
     inbound = [s.message for s in steps if isinstance(s, Wait) and s.message.inbound]
-    return Plan(
+    return RankPlan(
         problem,
         pipeline,
         rank,

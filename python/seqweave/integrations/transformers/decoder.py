@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from seqweave.attention.api import attention
-from seqweave.attention.kernels.choice import named_kernel
+from seqweave.attention.kernel_choice import named_kernel
 from seqweave.integrations.common import Split
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal

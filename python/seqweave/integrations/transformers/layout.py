@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqweave.attention.kernels.choice import named_kernel
+from seqweave.attention.kernel_choice import named_kernel
 from seqweave.collectives import all_gather, shard
 from seqweave.integrations.common import Split
 from seqweave.integrations.transformers.tokens import Boundaries

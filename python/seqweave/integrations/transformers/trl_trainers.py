@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from seqweave.integrations.api import parallelize
 from seqweave.integrations.common import Split
-from seqweave.integrations.installed import parallelize, unwrap
+from seqweave.integrations.installed import unwrap
 from seqweave.integrations.transformers.decoder import Decoder
 from seqweave.integrations.transformers.groups import Groups, in_turns
 from seqweave.integrations.transformers.patch import Forward, Inputs, shadowing
