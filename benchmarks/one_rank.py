@@ -138,9 +138,8 @@ def main() -> None:
         for direction in PASSES:
             compute, kernel = compute_seconds(case, direction, device)
             pipeline = chosen(case, direction)
-            auto, serial = (
-                our_seconds(case, direction, x, device) / compute for x in (pipeline, sw.Pipeline())
-            )
+            times = {x: our_seconds(case, direction, x, device) for x in {pipeline, sw.Pipeline()}}
+            auto, serial = times[pipeline] / compute, times[sw.Pipeline()] / compute
             figures = f"{compute * 1e3:11.2f}{auto:7.2f}{serial:8.2f}"
             print(f"{direction:9}{figures}  {kernel}; {pipelines.label(pipeline)}", flush=True)
 

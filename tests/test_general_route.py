@@ -281,6 +281,32 @@ def test_code_that_torch_does_not_show_is_exact_or_refused(ranks):
     ranks(2).run(_hand_written)
 
 
+class _Kernel(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.weight, self.change = nn.Parameter(torch.rand(WIDTH)), change
+
+    def forward(self, x):
+        assert x.data_ptr()
+        return self.change(x) * self.weight
+
+
+def _rowwise(group):
+    plan = Plan(rowwise=["blocks.*.change"])
+    model, reference = _pair(group, _Kernel(torch.sin))
+    models.assert_same_step(
+        sw.parallelize(model, group, plan=plan), reference, _tokens(), group, _outputs
+    )
+    for name in "the tokens' mean", "a shift by padding", "positions", "the length", "a draw":
+        model = sw.parallelize(_pair(group, _Kernel(CHANGES[name]))[0], group, plan=plan)
+        with pytest.raises(ValueError, match="calls _Kernel rowwise, but"):
+            model(_tokens())
+
+
+def test_a_plan_gives_a_kernel_plain_rows_if_it_mixes_none(ranks):
+    ranks(2).run(_rowwise)
+
+
 def _features(group):
     losses = []
     for module in (pair := _pair(group)):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import seqweave as sw
-from stand_in_gpu import trusting_rehearsals
+from stand_in_gpu import is_loaded, trusting_rehearsals
 from values import expect
 
 pytestmark = pytest.mark.gpu
@@ -70,3 +70,40 @@ def wan(group, dtype, device="cuda"):
 def test_wan(cuda_ranks, dtype):
     pytest.importorskip("diffusers")
     cuda_ranks(2).run(wan, dtype)
+
+
+def with_no_plan(group, name, dtype, compiles):
+    from benchmarks.census.tiny_transformers import TRANSFORMERS
+    from benchmarks.census.tiny_vaes import VAES
+
+    tiny = TRANSFORMERS.get(name) or VAES[name]
+    reference = tiny.build().to("cuda", dtype)
+    model = sw.parallelize(copy.deepcopy(reference), group)
+    inputs = {"sample": next(iter(tiny.inputs().values()))} if name in VAES else tiny.inputs()
+    inputs = tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs
+    )
+    if compiles:
+        model.compile_repeated_blocks(fullgraph=True)
+    assert_same_step(group, model, reference, inputs, "sample")
+
+
+@in_each_dtype
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CogVideoXTransformer3DModel",
+        "ChromaTransformer2DModel",
+        "AutoencoderKL",
+        "AutoencoderKLWan",
+    ],
+)
+def test_a_model_with_no_plan(cuda_ranks, name, dtype):
+    pytest.importorskip("diffusers")
+    cuda_ranks(2).run(with_no_plan, name, dtype, False)
+
+
+@pytest.mark.skipif(is_loaded(), reason="the stand-in compiles no kernels of Inductor's")
+def test_compiled_blocks_with_no_plan(cuda_ranks):
+    pytest.importorskip("diffusers")
+    cuda_ranks(2).run(with_no_plan, "FluxTransformer2DModel", torch.bfloat16, True, timeout=300)

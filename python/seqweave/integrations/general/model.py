@@ -22,6 +22,7 @@ from seqweave.integrations.general.boundary import (
     not_through_call,
 )
 from seqweave.integrations.general.plan import Call, Plan
+from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments, Patch, Watch, find
 from seqweave.sharded import Sharded
@@ -66,6 +67,9 @@ class _Parts:
                 )
                 if spec.fused and not is_hooked and (fused := spec.fused(module)):
                     FusedAttention(model, split, module, fused)
+        for pattern in plan.rowwise:
+            for module in find(model, pattern, plan.is_strict):
+                Rowwise(model, split, unwrap(module))
         boundary = cache(lambda module: Boundary(model, split, module, self.visit))
         self._cut_blocks(boundary)
         for pattern in filter(None, dict.fromkeys([*plan.inputs, *plan.outputs])):

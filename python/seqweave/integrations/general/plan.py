@@ -100,6 +100,7 @@ class Plan:
     attention: the attention modules that have a fused form.
     outputs: the modules whose output is gathered.
     tokens: counts the tokens from the model and its arguments, for `Call.total`.
+    rowwise: modules that treat each token by itself, and so may be given plain rows.
     is_strict: refuse a model that lacks one of these names.
     """
 
@@ -108,4 +109,5 @@ class Plan:
     outputs: Mapping[str, int] = field(default_factory=dict)
     tokens: Callable[[Any, Mapping[str, Any]], int] | None = None
     carrier: str | None = None
+    rowwise: Sequence[str] = ()
     is_strict: bool = True
