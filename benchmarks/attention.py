@@ -17,10 +17,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks import link, nsys, pipelines, report, timeline, traffic
-from benchmarks.arguments import positive, share
+from benchmarks.arguments import positive, ranks_at_hand, share
 from benchmarks.cases import Case
 from benchmarks.measure import measure_cases
 from benchmarks.suites import Suite, sample_cases, suites
@@ -101,8 +99,7 @@ def _count_bytes(ranks: int, folder: Path) -> None:
 def main() -> None:
     args = _parser().parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
-    ranks = args.ranks or (traffic.RANKS if args.suite == "bytes" else 2)
-    ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else ranks
+    ranks, on_gpus = ranks_at_hand(args.ranks or (traffic.RANKS if args.suite == "bytes" else 2))
     if ranks < 2:
         sys.exit("an exchange needs at least 2 ranks")
     custom = {f.name: getattr(args, f.name) for f in fields(Case) if f.name in args}
@@ -111,7 +108,6 @@ def main() -> None:
     if args.suite == "bytes":
         _count_bytes(ranks, args.output)
         return
-    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     if custom:
         name, suite = "custom", Suite([_custom_case(custom, ranks)])
     else:

@@ -4,7 +4,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 import seqweave as sw
 from benchmarks import link, report
+from benchmarks.arguments import ranks_at_hand
 from benchmarks.plain_collectives import Pair, gather_borders, pairs
 from benchmarks.suites import Target
 from benchmarks.timing import interleave
@@ -155,13 +156,11 @@ def main() -> None:
         halo, gather = launch.run(halo_bytes, 4, device="cpu")[0]
         name = f"of the {gather:,.0f} bytes of all-gathering the borders, for halo_pad on 4 ranks"
         verdicts.append(Target(name, halo / gather, 1 / 3))
-    print(table(rows), "\n".join(map(report.verdict, verdicts)), sep="\n\n")
+    print(table(rows), "", sep="\n")
     if obstacle is not None:
         print(f"the halo's bytes were not counted: {obstacle}")
-    path = args.output / "collectives.json"
-    content = {"results": rows, "targets": [asdict(t) | {"met": t.met} for t in verdicts]}
-    report.write_json(path, report.environment(ranks, torch.cuda.device_count() >= ranks) | content)
-    print(f"wrote {path}")
+    _, on_gpus = ranks_at_hand(ranks)
+    report.conclude(args.output / "collectives.json", ranks, on_gpus, {"results": rows}, verdicts)
 
 
 if __name__ == "__main__":

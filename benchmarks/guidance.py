@@ -79,11 +79,8 @@ def main() -> None:
     if launch.is_leader():
         print(f"Wan on {ranks} ranks: {shape.tokens} tokens, {args.steps} steps of 2 passes")
         print(beside_one_process(timings))
-        content = report.environment(ranks, on_gpus)
-        content["versions"][PEER] = diffusers.__version__
-        content |= {"shape": shape, "steps": args.steps, "results": timings}
-        report.write_json(args.output / "guidance.json", content)
-        print(f"wrote {args.output / 'guidance.json'}")
+        content = {"shape": shape, "steps": args.steps, "results": timings}
+        report.conclude(args.output / "guidance.json", ranks, on_gpus, content, [])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ One process has one rank's cores. Wan also runs on its built-in plan, which fuse
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -169,10 +168,8 @@ def main() -> None:
         goals = list(targets(results))
         print(f"Forward on {ranks} ranks; the transformers have {shape.tokens} tokens")
         print(*(f"{name}\n{beside_one_process(x)}" for name, x in results.items()), sep="\n")
-        print(*map(report.verdict, goals), sep="\n")
-        content = report.environment(ranks, on_gpus) | {"shape": shape, "results": results}
-        content["targets"] = [asdict(goal) | {"met": goal.met} for goal in goals]
-        report.write_json(args.output / "models.json", content)
+        content = {"shape": shape, "results": results}
+        report.conclude(args.output / "models.json", ranks, on_gpus, content, goals)
 
 
 if __name__ == "__main__":

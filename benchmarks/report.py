@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from benchmarks import peers, pipelines
 from benchmarks.cases import OURS, Result
 from benchmarks.suites import Target
+from seqweave.integrations.versions import TESTED
 from seqweave_ops.backend import transport_name
 
 RESULTS = Path(__file__).parent / "results"
@@ -38,6 +39,7 @@ def environment(ranks: int, on_gpus: bool) -> dict[str, Any]:
         "versions": {
             "python": platform.python_version(),
             "torch": version("torch"),
+            **{name: version(name) for name in TESTED if name in sys.modules},
             **peers.versions(),
         },
     }

@@ -12,10 +12,9 @@ the same for both.
 
 import argparse
 import copy
-import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -27,7 +26,7 @@ from torch import Tensor, nn
 
 import seqweave as sw
 from benchmarks import link, report
-from benchmarks.arguments import positive, share
+from benchmarks.arguments import positive, ranks_at_hand, share
 from benchmarks.cases import OURS
 from benchmarks.suites import Target
 from benchmarks.timing import Timing, fresh_group, interleave, time_once
@@ -208,8 +207,7 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
 
 def setting_of(args: argparse.Namespace) -> tuple[int, bool, Shape]:
     """The ranks, whether each has a GPU, and the shape."""
-    ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
-    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    ranks, on_gpus = ranks_at_hand(args.ranks)
     custom = {f.name: getattr(args, f.name) for f in fields(Shape) if f.name in args}
     return ranks, on_gpus, replace(WAN_1_3B if on_gpus else Shape(), **custom)
 
@@ -235,12 +233,9 @@ def main() -> None:
             f"{shape.head_dim}, {shape.layers} layers; attention is {shape.attention_share:.0%} "
             "of a block's work"
         )
-        print(title, *results, "\n".join(map(report.verdict, goals)), sep="\n\n")
-        content = report.environment(ranks, on_gpus)
-        content["versions"][PEER] = diffusers.__version__
-        content["targets"] = [asdict(goal) | {"met": goal.met} for goal in goals]
-        report.write_json(args.output / "wan.json", content | {"shape": shape, "results": results})
-        print(f"wrote {args.output / 'wan.json'}")
+        print(title, *results, "", sep="\n\n")
+        content = {"shape": shape, "results": results}
+        report.conclude(args.output / "wan.json", ranks, on_gpus, content, goals)
 
 
 if __name__ == "__main__":
