@@ -11,18 +11,26 @@ from torch.distributed import ProcessGroup
 
 from seqweave.ranks.failures import is_guarded
 from seqweave.ranks.peers import in_backward
+from seqweave.sharded.bypasses import watch_compiler
 
 # Checkpointing of other makes calls these on the way to its rerun.
-_KEEP_THE_CUT = {"detach", "to", "cuda", "clone", "data"}
+_KEEP_THE_CUT = {"detach", "to", "cuda", "clone", "data", "backward", "grad"}
 
 
 def want_local_rows(subclass: type, name: str) -> bool:
     """Whether the caller of a `__torch_function__` works on what this rank stores."""
     if CompileContext.try_get() is not None:
         _admit_to_compiled_graphs(subclass)
+        watch_compiler()
         return True
-    if name == "size" and _module(sys._getframe(2)).startswith("torch._dynamo"):
+    caller = _module(sys._getframe(2)) if name == "size" else ""
+    if caller.startswith("torch._dynamo"):
         return True
+    if caller == "torch._functorch.vmap":
+        raise ValueError(
+            f"{place_in_model()} hands a split tensor to vmap, which seqweave cannot follow. "
+            "Pass it sw.whole(x)"
+        )
     if torch.is_grad_enabled() or not in_backward() or name in _KEEP_THE_CUT:
         return False
     # A derivative is given this rank's rows of the gradient. A rerun is a forward again.

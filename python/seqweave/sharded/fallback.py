@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from seqweave.compiling import only_inlined
-from seqweave.sharded import callers, runs
-from seqweave.sharded.names import is_in_place, is_mutating_op, name_of
+from seqweave.sharded import bypasses, callers, runs
+from seqweave.sharded.names import RESHAPES_IN_PLACE, is_in_place, name_of, written_by_schema
 from seqweave.sharded.tensor import (
     FALLBACK,
     RULES,
     Cut,
     Sharded,
     as_stored,
+    call,
     cut_as,
     cut_evenly,
     local,
@@ -27,7 +28,8 @@ from seqweave.sharded.tensor import (
 
 _log = logging.getLogger("seqweave")
 _writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-# These may give a view of their input.
+_ON_ITSELF = RESHAPES_IN_PLACE | {"requires_grad_", "detach_", "__set__"}
+# These may give a view of their input. Only the compiler, which shows no storage, needs telling.
 _VIEWS = set(
     [
         "__getitem__",
@@ -53,6 +55,16 @@ _VIEWS = set(
         "mT",
         "movedim",
         "swapaxes",
+        "swapdims",
+        "moveaxis",
+        "H",
+        "mH",
+        "adjoint",
+        "split_with_sizes",
+        "hsplit",
+        "vsplit",
+        "dsplit",
+        "broadcast_to",
         "expand",
         "expand_as",
         "unfold",
@@ -66,7 +78,7 @@ _VIEWS = set(
 )
 
 
-class GatheredView(Tensor):
+class GatheredView(bypasses.Proxy):
     """A view of a gathered copy of `source`. Writing to it writes there, as to a real view."""
 
     source: Sharded
@@ -76,21 +88,26 @@ class GatheredView(Tensor):
     @classmethod
     @only_inlined()
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func)[0], kwargs or {}
+        (name, is_pointwise), kwargs = name_of(func), kwargs or {}
         if not torch.compiler.is_dynamo_compiling() and callers.want_local_rows(cls, name):
             return as_stored(func, *args, **kwargs)
-        if name == "__get__" or RULES.get(name) is as_stored:
+        if name in ("__get__", "backward", "grad") or RULES.get(name) is as_stored:
             return RULES[name](func, *args, **kwargs)
+        if name in _ON_ITSELF:
+            return as_stored(func, *args, **kwargs)
         first, operands = args[0] if args else None, tree_map(_read, args)
         if isinstance(first, GatheredView) and name in ("conv2d", "conv3d"):  # tokens, as an image
             operands = cut_evenly(operands[0], -2, first.source.cut.ranks), *operands[1:]
-        result = func(*operands, **tree_map(_read, kwargs))
-        for x in _written(func, args, kwargs):
+        versions = _versions(func, args, kwargs)
+        result = call(func, *operands, **tree_map(_read, kwargs))
+        for x in _written(func, args, kwargs) + _changed(versions):
             if isinstance(x, GatheredView):
                 x.writes[0] = _write_back(x.source, x.gathered)
-        if isinstance(first, GatheredView) and name in _VIEWS:
+        if first is not None and is_in_place(func):
+            return None if result is None else first
+        if isinstance(first, GatheredView) and _may_view(name, is_pointwise):
             return _as_views(result, first.source, first.gathered, first.writes)
-        return first if is_in_place(func) and result is not None else result
+        return result
 
 
 def note_write(x: Tensor, count: int = 1) -> int:
@@ -103,13 +120,17 @@ def note_write(x: Tensor, count: int = 1) -> int:
 
 
 def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
-    name = name_of(func)[0]
+    name, is_pointwise = name_of(func)
     sources = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Sharded)]
     if not sources:
         raise ValueError(f"{name} was given a sharded tensor inside an object: pass it directly")
     if not torch.compiler.is_compiling() and _log.isEnabledFor(logging.INFO):
         _log.info("%s gathers %s in %s", name, shape_of(sources[0]), callers.place_in_model())
     pairs = [(x, whole(x)) for x in sources]
+    if _is_script(func) and torch.is_inference_mode_enabled():  # for their versions
+        with torch.inference_mode(False), torch.no_grad():
+            pairs = [(x, copy.clone()) for x, copy in pairs]
+    versions = _versions(func, [copy for _, copy in pairs])
 
     def gathered(x: Any) -> Any:
         for source, copy in pairs:
@@ -117,28 +138,73 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
                 return copy
         return x
 
-    result = func(*tree_map(gathered, args), **tree_map(gathered, kwargs))
-    for x in _written(func, args, kwargs):
+    result = call(func, *tree_map(gathered, args), **tree_map(gathered, kwargs))
+    changed = [x for x, copy in pairs if any([copy is other for other in _changed(versions)])]
+    for x in _written(func, args, kwargs) + changed:
         if isinstance(x, Sharded):
             _write_back(x, gathered(x))
     if is_in_place(func) or kwargs.get("out") is not None:
-        return None if result is None else kwargs.get("out", args[0])
-    if name in _VIEWS and isinstance(args[0], Sharded):
-        return _as_views(result, args[0], gathered(args[0]), [note_write(args[0], 0)])
+        return None if result is None else kwargs.get("out", _first(args, kwargs))
+    for source, copy in pairs:
+        if result is copy:
+            return source
+    if _may_view(name, is_pointwise):
+        result = _as_views(result, *pairs[0], [note_write(sources[0], 0)])
+    if name in _VIEWS or isinstance(result, GatheredView):
+        return result
     return _cut_again(result, sources[0].cut) if isinstance(result, Tensor) else result
 
 
 RULES[FALLBACK] = gathering
 
 
+def resizing() -> ValueError:
+    return ValueError(
+        f"{callers.place_in_model()} changes a split tensor's shape or storage in place, which "
+        "seqweave cannot follow. Make a new tensor"
+    )
+
+
+def _may_view(name: str, is_pointwise: bool) -> bool:
+    """A gathered copy has strides of its own, so `contiguous` and its kin say nothing."""
+    if name in _VIEWS:
+        return True
+    return not (torch.compiler.is_compiling() or is_pointwise or name == "to")
+
+
+def _first(args: Any, kwargs: dict[str, Any]) -> Any:
+    return [*args, *kwargs.values()][0]
+
+
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    if is_mutating_op(func):
-        return list(tree_leaves((args, kwargs)))
-    first = args[0] if is_in_place(func) or kwargs.get("inplace") else None
+    keys = written_by_schema(func)
+    if keys:
+        return list(
+            tree_leaves([x for key, x in (*enumerate(args), *kwargs.items()) if key in keys])
+        )
+    first = _first(args, kwargs) if is_in_place(func) or kwargs.get("inplace") else None
     return list(tree_leaves((first, kwargs.get("out"))))
 
 
+def _is_script(func: Any) -> bool:
+    return not torch.compiler.is_compiling() and isinstance(func, bypasses.SCRIPTS)
+
+
+def _versions(func: Any, *operands: Any) -> list[tuple[Tensor, int | None]]:
+    """Nothing else tells what a TorchScript function writes to."""
+    if not _is_script(func):
+        return []
+    tensors = [x for x in tree_leaves(operands) if isinstance(x, Tensor)]
+    return [(x, None if x.is_inference() else x._version) for x in tensors]
+
+
+def _changed(versions: list[tuple[Tensor, int | None]]) -> list[Tensor]:
+    return [x for x, version in versions if version is None or x._version != version]
+
+
 def _write_back(x: Sharded, gathered: Tensor) -> int:
+    if list(gathered.shape) != shape_of(x):
+        raise resizing()
     local(x).copy_(own(gathered, x.cut.dim, x.cut.runs, x.cut.ranks.rank))
     return note_write(x)
 
@@ -153,17 +219,20 @@ def _read(x: Any) -> Any:
 
 
 def _as_views(result: Any, source: Sharded, gathered: Tensor, writes: list[int]) -> Any:
+    def is_view(x: Any) -> bool:
+        is_dense = type(x) is Tensor and x.layout == torch.strided
+        return is_dense and x.untyped_storage() is gathered.untyped_storage()
+
     def as_view(x: Any) -> Any:
-        is_copy = not torch.compiler.is_compiling() and (
-            x.untyped_storage() is not gathered.untyped_storage()
-        )
-        if is_copy:
+        if not (torch.compiler.is_compiling() or is_view(x)):
             return x
         view = x.as_subclass(GatheredView)
         view.source, view.gathered, view.writes = source, gathered, writes
         return view
 
-    return tree_map(as_view, result)
+    if type(result) in (tuple, list):
+        return type(result)([as_view(x) for x in result])
+    return as_view(result)
 
 
 def _cut_again(result: Tensor, cut: Cut) -> Tensor:

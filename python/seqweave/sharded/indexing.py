@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from seqweave.sharded import runs
-from seqweave.sharded.fallback import gathering
-from seqweave.sharded.tensor import Sharded, local, placed, rule, shape_of
+from seqweave.sharded.fallback import gathering, note_write
+from seqweave.sharded.tensor import Sharded, call, local, placed, rule, shape_of, strided
 
 _ALL = slice(None)
 
@@ -17,9 +17,8 @@ def _rows(x: Sharded, start: int, stop: int) -> Tensor:
     cut = x.cut
     before = runs.held(runs.between(cut.runs, 0, start), cut.ranks.rank)
     held = runs.between(cut.runs, start, stop)
-    return placed(
-        local(x).narrow(cut.dim, before, runs.held(held, cut.ranks.rank)), cut, None, held
-    )
+    rows = local(x).narrow(cut.dim, before, runs.held(held, cut.ranks.rank))
+    return placed(rows, cut, None, held, cut.is_irregular or stop - start != runs.total(cut.runs))
 
 
 def _bound(value: Any, default: int, length: int) -> int:
@@ -63,7 +62,7 @@ def _get(func: Any, x: Any, index: Any) -> Any:
     if not isinstance(x, Sharded):
         return x[tuple(items)]
     dim = len([item for item in items[:place] if not isinstance(item, int)])
-    return placed(local(x)[tuple(items)], x.cut, dim)
+    return strided(local(x)[tuple(items)], x.cut, dim)
 
 
 @rule("__setitem__")
@@ -71,19 +70,20 @@ def _set(func: Any, x: Any, index: Any, value: Any) -> Any:
     items = _spelled_out(index, len(shape_of(x))) if isinstance(x, Sharded) else None
     if items is None or any([isinstance(item, Tensor) for item in items]):
         return NotImplemented
-    target = x[index]
+    target = call(Tensor.__getitem__, x, index)
     if not isinstance(value, Tensor):
-        target.fill_(value)
+        call(Tensor.fill_, target, value)
     elif len(shape_of(value)) <= len(shape_of(target)):
-        target.copy_(value)
+        call(Tensor.copy_, target, value)
     else:
         return NotImplemented
+    note_write(x)  # Rows that all ranks hold come as a plain tensor, which counts nothing.
     return None
 
 
 @rule("select")
 def _select(func: Any, x: Any, dim: int, index: int) -> Any:
-    return x[(*[_ALL] * (dim % len(shape_of(x))), index)]
+    return call(Tensor.__getitem__, x, (*[_ALL] * (dim % len(shape_of(x))), index))
 
 
 @rule("narrow")
@@ -92,7 +92,7 @@ def _narrow(func: Any, x: Any, dim: int, start: int, length: int) -> Any:
     start = start + shape[dim] if start < 0 else start
     if not 0 <= start <= start + length <= shape[dim]:
         return NotImplemented
-    return x[(*[_ALL] * (dim % len(shape)), slice(start, start + length))]
+    return call(Tensor.__getitem__, x, (*[_ALL] * (dim % len(shape)), slice(start, start + length)))
 
 
 def _pieces(x: Sharded, lengths: Sequence[int], dim: int) -> Any:
@@ -100,19 +100,22 @@ def _pieces(x: Sharded, lengths: Sequence[int], dim: int) -> Any:
     if sum(lengths) != shape[dim]:
         return NotImplemented
     if dim % len(shape) != cut.dim:
-        return tuple([placed(rows, cut) for rows in local(x).split_with_sizes(lengths, dim)])
+        return tuple([strided(rows, cut) for rows in local(x).split_with_sizes(lengths, dim)])
     parts, start = [], 0
     for length in lengths:
         parts.append(runs.between(cut.runs, start, start + length))
         start = start + length
     pieces = local(x).split_with_sizes([runs.held(part, cut.ranks.rank) for part in parts], dim)
-    return tuple([placed(rows, cut, None, part) for rows, part in zip(pieces, parts, strict=True)])
+    pairs, is_irregular = zip(pieces, parts, strict=True), cut.is_irregular or len(parts) > 1
+    return tuple([placed(rows, cut, None, part, is_irregular) for rows, part in pairs])
 
 
 @rule("split split_with_sizes")
 def _split(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     sizes, *dims = [*args, *[kwargs[name] for name in sorted(kwargs, reverse=True)]]
     dim = dims[0] if dims else 0
+    if not isinstance(x, Sharded) or isinstance(sizes, Tensor):
+        return NotImplemented
     if isinstance(sizes, (list, tuple)):
         return _pieces(x, sizes, dim)
     length = shape_of(x)[dim]
@@ -129,11 +132,11 @@ def _chunk(func: Any, x: Tensor, chunks: int, dim: int = 0) -> Any:
 
 @rule("unbind")
 def _unbind(func: Any, x: Sharded, dim: int = 0) -> Any:
-    dim %= len(shape_of(x))
+    dim = dim % len(shape_of(x))
     if dim == x.cut.dim:
         return NotImplemented
     kept = x.cut.dim - (1 if dim < x.cut.dim else 0)
-    return tuple([placed(rows, x.cut, kept) for rows in local(x).unbind(dim)])
+    return tuple([strided(rows, x.cut, kept) for rows in local(x).unbind(dim)])
 
 
 @rule("index_select")

@@ -1,11 +1,13 @@
 """What an operator is called, and what its name and schema say about it."""
 
+import inspect
 from functools import cache
 from typing import Any
 
 import torch
 
 _ALIASES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "neg"}
+_ALIASES |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
 _ALIASES |= dict.fromkeys(("and", "or", "xor"), "bitwise_and")
 _UNTAGGED = set(
     [
@@ -57,6 +59,7 @@ _UNTAGGED = set(
         "hardswish",
         "hardsigmoid",
         "log_sigmoid",
+        "tanhshrink",
         "isfinite",
         "isclose",
         "real",
@@ -65,39 +68,81 @@ _UNTAGGED = set(
     ]
 )
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "pow", "div", "and", "or", "xor")}
-_IN_PLACE |= {"__itruediv__", "__ifloordiv__", "__imod__", "__setitem__"}
+_IN_PLACE |= {
+    "__itruediv__",
+    "__ifloordiv__",
+    "__imod__",
+    "__ilshift__",
+    "__irshift__",
+    "__setitem__",
+}
+# These change their first argument's shape or strides, and not its elements.
+RESHAPES_IN_PLACE = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_KEYWORDS |= dict.fromkeys(("x", "a", "x1", "query", "tensors"), "input")
 
 
-def _constant(function: Any) -> Any:
+def constant(function: Any) -> Any:
     """As `torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True
     return function
 
 
-@_constant
+@constant
 def name_of(func: Any) -> tuple[str, bool]:
     """Its name among the rules, and whether it is pointwise."""
+    if isinstance(func, torch.ScriptMethod):  # The cache would keep its module alive.
+        return "ScriptMethod", False
     return _name_of(func)
 
 
-@_constant
+@constant
 def method_name(getter: Any) -> str:
     return str(getter.__self__.__name__)
 
 
-@_constant
+@constant
 def is_in_place(func: Any) -> bool:
     """Whether it writes to its first argument."""
-    name = _name_of(func)[0]
+    name = name_of(func)[0]
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
-@_constant
-def is_mutating_op(func: Any) -> bool:
-    """Whether it is one of `torch.ops`, and may write to any argument."""
+@constant
+def written_by_schema(func: Any) -> tuple[int | str, ...]:
+    """The places and names of the arguments that one of `torch.ops` may write to."""
     if isinstance(func, torch._ops.OpOverloadPacket):
-        return any(schema.is_mutable for schema in func._schemas.values())
-    return isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable
+        schemas = list(func._schemas.values())
+    else:
+        schemas = [func._schema] if isinstance(func, torch._ops.OpOverload) else []
+    return tuple(
+        key
+        for schema in schemas
+        for place, x in enumerate(schema.arguments)
+        if x.is_write
+        for key in ((x.name,) if x.kwarg_only else (x.name, place))
+    )
+
+
+def in_usual_words(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With the input by position, and torch's own keywords for NumPy's."""
+    kwargs = {_KEYWORDS.get(name, name): x for name, x in kwargs.items()}
+    return ((kwargs.pop("input"),) if not args and "input" in kwargs else args), kwargs
+
+
+@constant
+def takes(rule: Any, count: int, keywords: tuple[str, ...]) -> bool:
+    """Whether a rule can be called with an operator, and such arguments."""
+    return _takes(rule, count, keywords)
+
+
+@cache
+def _takes(rule: Any, count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(rule).bind(*range(1 + count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 @cache
@@ -112,7 +157,7 @@ def _name_of(func: Any) -> tuple[str, bool]:
         return f"{module}.{name}.op", False  # Others' names promise nothing.
     stem = name.strip("_")
     stems = (stem, stem[1:]) if name.endswith("__") and stem[0] in "ri" else (stem,)
-    is_conversion = name in ("__float__", "__int__", "__bool__", "__complex__")
+    is_conversion = name in ("__float__", "__int__", "__long__", "__bool__", "__complex__")
     return name, not is_conversion and any(_is_pointwise(_ALIASES.get(x, x)) for x in stems)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqweave.sharded import callers, runs
-from seqweave.sharded.fallback import note_write
+from seqweave.sharded.fallback import note_write, resizing
 from seqweave.sharded.names import is_in_place, method_name, name_of
 from seqweave.sharded.tensor import (
     POINTWISE,
@@ -26,8 +26,8 @@ rule(
     "dtype device layout ndim dim ndimension itemsize element_size get_device stride is_contiguous "
     "storage_offset untyped_storage is_floating_point is_complex is_conj is_neg is_inference "
     "is_cpu is_cuda is_xpu is_mps is_meta is_mkldnn is_nested is_sparse is_quantized is_pinned "
-    "requires_grad is_leaf grad grad_fn output_nr retain_grad retains_grad register_hook backward "
-    "record_stream result_type names _version _base _is_view __set__ __hash__ __dir__"
+    "requires_grad is_leaf grad_fn output_nr retain_grad retains_grad register_hook "
+    "record_stream result_type names _version _base _is_view __hash__ __dir__"
 )(as_stored)
 
 
@@ -38,9 +38,18 @@ def bound_method(getter: Any, x: Any) -> Any:
     return lambda *args, **kwargs: type(x).__torch_function__(method, (), (x, *args), kwargs)
 
 
+@rule("__set__")
+def _assign(setter: Any, x: Tensor, value: Any) -> Any:
+    if method_name(setter) != "data" or not isinstance(x, Sharded):
+        return as_stored(setter, x, value)
+    if shape_of(value) != shape_of(x):
+        raise resizing()
+    return as_stored(setter, x, fitted(value, x.cut.dim, x.cut))
+
+
 @rule("new_zeros new_ones new_empty new_full new_tensor")
 def _new(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if any([isinstance(other, Sharded) for other in args]):
+    if any([isinstance(other, Sharded) for other in (*args, *kwargs.values())]):
         return NotImplemented
     return func(local(x), *args, **kwargs)
 
@@ -102,7 +111,7 @@ def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = func(rows, *others, **kwargs)
     if not isinstance(result, Tensor):
         return result
-    return x if result is rows else placed(result, x.cut)
+    return x if result is rows else placed(result, x.cut, None, None, x.cut.is_irregular)
 
 
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +119,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     writes = is_in_place(func) or kwargs.get("inplace", False)
     # A cut of length 1 may be broadcast, and then every rank needs that row.
     leads = [x for x in tensors if isinstance(x, Sharded) and runs.total(x.cut.runs) != 1]
-    lead = args[0] if writes or len(tensors) == 1 else leads[0] if leads else None
+    lead = args[0] if writes else tensors[0] if len(tensors) == 1 else leads[0] if leads else None
     if not isinstance(lead, Sharded):
         return NotImplemented
     cut = lead.cut
@@ -125,7 +134,13 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if writes:
         note_write(lead)
         return lead
-    return placed(result, cut, result.dim() - from_end) if isinstance(result, Tensor) else result
+
+    def like_lead(part: Tensor) -> Tensor:  # whose strides it takes
+        return placed(part, cut, part.dim() - from_end, None, cut.is_irregular)
+
+    if isinstance(result, tuple):
+        return type(result)([like_lead(part) for part in result])
+    return like_lead(result) if isinstance(result, Tensor) else result
 
 
 RULES[POINTWISE] = pointwise
@@ -146,7 +161,7 @@ def _where(func: Any, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, *args, **kwargs) if len(args) + len(kwargs) == 3 else NotImplemented
 
 
-def _on_rows(func: Any, x: Any, last: int, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_rows(func: Any, x: Any, last: int, args: Any, kwargs: dict[str, Any]) -> Any:
     """For an operator that mixes only the `last` dimensions of `x`."""
     if not isinstance(x, Sharded) or x.cut.dim >= len(shape_of(x)) - last:
         return NotImplemented
@@ -154,17 +169,25 @@ def _on_rows(func: Any, x: Any, last: int, args: Any, kwargs: dict[str, Any]) ->
     return placed(func(local(x), *[whole(value) for value in args], **others), x.cut)
 
 
-@rule("linear view_as_complex")
-def _last_dimension(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return _on_rows(func, x, 1, args, kwargs)
+@rule("linear")
+def _linear(func: Any, x: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
+    is_bias_by_row = bias is not None and len(shape_of(bias)) > 1
+    return NotImplemented if is_bias_by_row else on_rows(func, x, 1, (weight, bias), {})
 
 
-@rule("view_as_real one_hot")
-def _new_dimension(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    counts_classes = func is torch.nn.functional.one_hot and not (args or kwargs)
-    return NotImplemented if counts_classes else _on_rows(func, x, 0, args, kwargs)
+@rule("view_as_complex view_as_real")
+def _pairs(func: Any, x: Sharded) -> Any:
+    last = 1 if name_of(func)[0] == "view_as_complex" else 0
+    if x.cut.dim >= len(shape_of(x)) - last:
+        return NotImplemented
+    return placed(func(local(x)), x.cut, None, None, x.cut.is_irregular)
+
+
+@rule("one_hot")
+def _one_hot(func: Any, x: Any, num_classes: int = -1) -> Any:
+    return NotImplemented if num_classes < 0 else on_rows(func, x, 0, (num_classes,), {})
 
 
 @rule("layer_norm rms_norm")
 def _norm(func: Any, x: Any, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    return _on_rows(func, x, len(normalized_shape), (normalized_shape, *args), kwargs)
+    return on_rows(func, x, len(normalized_shape), (normalized_shape, *args), kwargs)

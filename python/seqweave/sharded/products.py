@@ -1,6 +1,7 @@
 """Rules for matrix products and for attention."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from seqweave.sharded.runs import EVERY, Runs
 from seqweave.sharded.tensor import (
     Cut,
     Sharded,
+    call,
     fitted,
     once,
     own,
@@ -58,12 +60,19 @@ def _matmul(func: Any, a: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _contracted(func, (a, args[0]), (left + "ik", right + "kj"), out + "ij")
 
 
+@rule("__rmatmul__")
+def _reflected(func: Any, b: Tensor, a: Any) -> Any:
+    return call(torch.matmul, a, b) if isinstance(a, Tensor) else NotImplemented
+
+
 @rule("baddbmm")
 def _scores(func: Any, bias: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     if len(factors) != 2:
         return NotImplemented
-    product = torch.bmm(*factors) * alpha
-    return product if beta == 0 else product + (bias * beta).to(product.dtype)
+    product = call(torch.mul, call(torch.bmm, *factors), alpha)
+    if beta == 0:
+        return product
+    return call(torch.add, product, call(Tensor.to, bias, product.dtype), alpha=beta)
 
 
 @rule("einsum")
@@ -78,6 +87,21 @@ def _einsum(func: Any, equation: Any, *args: Any) -> Any:
         labels.append(names.replace("...", dots))
         longest = dots if len(dots) > len(longest) else longest
     return _contracted(lambda *x: func(equation, *x), operands, labels, out.replace("...", longest))
+
+
+def _body_of(function: Any) -> Any:
+    """One of torch's Python functions, less its call of `__torch_function__`."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False, "__name__": __name__}
+    return FunctionType(function.__code__.replace(), names, None, function.__defaults__)
+
+
+_heads_body = _body_of(F.multi_head_attention_forward)
+
+
+@rule("multi_head_attention_forward")
+def _heads(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The compiler would run the body on the local rows, as it does anything but a `call`."""
+    return NotImplemented if torch.compiler.is_dynamo_compiling() else _heads_body(*args, **kwargs)
 
 
 @rule("scaled_dot_product_attention")
@@ -114,8 +138,12 @@ def attend(
             attn_mask = fitted(attn_mask, len(shape_of(attn_mask)) - ndim + cut.dim, cut)
         arguments = fitted(q, cut.dim, cut), k, v, attn_mask, 0.0, is_causal
         out = F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        if attn_mask is not None and attn_mask.requires_grad and out.numel() == 0:
+            out = out + attn_mask.sum().to(out.dtype)  # Else this rank would skip its backward.
         return placed(out, cut)
-    is_usual = ndim in (3, 4) and shapes[0][:-3] == shapes[1][:-3] == shapes[2][:-3]
+    is_usual = (
+        ndim in (3, 4) and shapes[0][:-3] == shapes[1][:-3] and shapes[1][:-1] == shapes[2][:-1]
+    )
     if not is_by_tokens or not is_usual or shapes[0][-3] % shapes[1][-3] != 0:
         return NotImplemented
     rows, keys = _tokens_cut(q, None, cut), _tokens_cut(k, v, cut)

@@ -9,7 +9,7 @@ from torch import Tensor
 from seqweave.attention.exchange import at_least_fp32
 from seqweave.sharded.names import name_of
 from seqweave.sharded.pointwise import pointwise
-from seqweave.sharded.tensor import Sharded, local, once, placed, rule, shape_of, summed
+from seqweave.sharded.tensor import Sharded, call, local, once, placed, rule, shape_of, summed
 
 # Where `dim` stands after the input, if not first.
 _PLACE = {
@@ -26,10 +26,10 @@ def _dims(func: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> list[int] 
     """None stands for all, and for a default that differs between operators."""
     place = _PLACE.get(name_of(func)[0], 0)
     given = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims"))
-    if given is None or isinstance(given, (bool, Tensor)):
+    if given is None or isinstance(given, bool):
         return None
     dims = given if isinstance(given, (list, tuple)) else [given]
-    return [dim % len(shape_of(x)) for dim in dims] or None
+    return [int(dim) % len(shape_of(x)) for dim in dims] or None
 
 
 @rule(
@@ -90,11 +90,14 @@ def _spread(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if not x.is_floating_point():
         return NotImplemented
-    shape, wide = shape_of(x), x.to(at_least_fp32(x.dtype))
+    shape, wide = shape_of(x), call(Tensor.to, x, at_least_fp32(x.dtype))
     dims = _dims(func, x, args, kwargs) or list(range(len(shape)))
-    squares = (wide - wide.mean(dims, True)).square().sum(dims, kwargs.get("keepdim", False))
+    centred = call(torch.sub, wide, call(torch.mean, wide, dims, True))
+    squares = call(torch.sum, call(torch.square, centred), dims, kwargs.get("keepdim", False))
     correction = kwargs.get("correction", kwargs.get("unbiased"))
-    variance = squares / (
-        prod([shape[dim] for dim in dims]) - (1 if correction is None else correction)
-    )
-    return (variance if name_of(func)[0] == "var" else torch.sqrt(variance)).to(x.dtype)
+    count = prod([shape[dim] for dim in dims]) - (1 if correction is None else correction)
+    variance = squares / (count if count > 0 else 0)
+    if name_of(func)[0] == "var":
+        return variance.to(x.dtype)
+    is_flat = variance == 0  # where torch's gradient is 0, and the root's is not finite
+    return variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0).to(x.dtype)

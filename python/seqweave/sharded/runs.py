@@ -80,6 +80,11 @@ def is_simple(runs: Runs, ranks: int) -> bool:
     return [owner for _, owner in runs] == list(range(ranks))
 
 
+def is_thin(runs: Runs, ranks: int) -> bool:
+    """Whether some rank has no two rows of its own in a run."""
+    return len(set([owner for length, owner in runs if owner != EVERY and length > 1])) < ranks
+
+
 def reshaped(
     runs: Runs, shape: Sequence[int], dim: int, new: Sequence[int]
 ) -> tuple[int, Runs] | None:

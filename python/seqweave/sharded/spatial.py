@@ -12,6 +12,7 @@ from seqweave.attention.exchange import at_least_fp32
 from seqweave.collectives import all_gather, halo_pad
 from seqweave.sharded import runs
 from seqweave.sharded.names import name_of
+from seqweave.sharded.pointwise import on_rows
 from seqweave.sharded.tensor import Sharded, local, placed, rule, shape_of, whole, will_check
 
 
@@ -259,4 +260,4 @@ def _batch_norm(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """With running statistics it is pointwise."""
     if not isinstance(x, Sharded) or x.cut.dim == 1 or kwargs.get("training", True):
         return NotImplemented
-    return placed(func(local(x), *args, **kwargs), x.cut)
+    return on_rows(func, x, 0, args, kwargs)

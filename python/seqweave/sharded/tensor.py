@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves
 
 from seqweave.collectives import all_gather, all_reduce
 from seqweave.compiling import only_inlined
 from seqweave.plan.orders import Order
-from seqweave.sharded import callers, runs
-from seqweave.sharded.names import name_of
+from seqweave.sharded import bypasses, callers, runs
+from seqweave.sharded.bypasses import Proxy
+from seqweave.sharded.names import in_usual_words, name_of, takes
 from seqweave.sharded.runs import EVERY, Runs
 
 # Takes the operator and its arguments, and gives NotImplemented to leave them to the fallback.
@@ -29,6 +31,7 @@ class SequenceGroup:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.check, self.options = check, options
         self.has_lone_hooks = False  # which some ranks have on the model, and others not
+        bypasses.watch_scripts()
 
     def __deepcopy__(self, memo: object) -> "SequenceGroup":
         return SequenceGroup(self.group, self.check, self.options)
@@ -38,9 +41,11 @@ class Cut(NamedTuple):
     dim: int
     runs: Runs
     ranks: SequenceGroup
+    # The rows may be contiguous on some ranks only, so their strides must not decide on a copy.
+    is_irregular: bool = False
 
 
-class Sharded(Tensor):
+class Sharded(Proxy):
     """Its storage and its gradient are this rank's rows. Its shape and values are the whole's."""
 
     cut: Cut
@@ -53,13 +58,12 @@ class Sharded(Tensor):
         if not torch.compiler.is_dynamo_compiling() and callers.want_local_rows(cls, name):
             return as_stored(func, *args, **kwargs)
         rule = RULES.get(name, RULES[POINTWISE] if is_pointwise else None)
-        first = [name for name in ("input", "query", "tensors") if name in kwargs]
-        if first and not args:  # Rules take it by position.
-            args, kwargs = (kwargs[first[0]],), {k: x for k, x in kwargs.items() if k != first[0]}
-        if rule is not None and args and kwargs.get("out") is None:
-            result = rule(func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
+        if rule is not None and kwargs.get("out") is None:
+            given, named = in_usual_words(args, kwargs) if kwargs else (args, kwargs)
+            if given and takes(rule, len(given), tuple(named)):
+                result = rule(func, *given, **named)
+                if result is not NotImplemented:
+                    return result
         return RULES[FALLBACK](func, *args, **kwargs)
 
 
@@ -71,6 +75,15 @@ def rule(names: str) -> Callable[[SomeRule], SomeRule]:
         return function
 
     return register
+
+
+def call(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """How a rule uses other rules. Inside one, the compiler would run `func` on the local rows."""
+    if torch.compiler.is_dynamo_compiling():
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, Proxy):
+                return type(x).__torch_function__(func, (), args, kwargs)
+    return func(*args, **kwargs)
 
 
 def as_stored(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,14 +107,25 @@ def shape_of(x: Tensor) -> list[int]:
     return shape
 
 
-def placed(rows: Tensor, cut: Cut, dim: int | None = None, held: Runs | None = None) -> Tensor:
+def placed(
+    rows: Tensor,
+    cut: Cut,
+    dim: int | None = None,
+    held: Runs | None = None,
+    is_irregular: bool = False,
+) -> Tensor:
     """The tensor of which this rank has `rows`. It is cut as `cut`, but for `dim` and `held`."""
     held = cut.runs if held is None else held
     if len(held) == 0 or (len(held) == 1 and held[0][1] == EVERY):
         return rows
     x = rows.as_subclass(Sharded)
-    x.cut = Cut(cut.dim if dim is None else dim, held, cut.ranks)
+    x.cut = Cut(cut.dim if dim is None else dim, held, cut.ranks, is_irregular)
     return x
+
+
+def strided(rows: Tensor, cut: Cut, dim: int | None = None) -> Tensor:
+    """As `placed`, for a view that need not be contiguous. With a row or none it may well be."""
+    return placed(rows, cut, dim, None, cut.is_irregular or runs.is_thin(cut.runs, cut.ranks.size))
 
 
 def own(x: Tensor, dim: int, held: Runs, rank: int) -> Tensor:
@@ -112,7 +136,9 @@ def own(x: Tensor, dim: int, held: Runs, rank: int) -> Tensor:
 
 def cut_as(x: Tensor, cut: Cut) -> Tensor:
     """A copy, so that the plain whole `x` can be freed."""
-    return placed(own(x, cut.dim, cut.runs, cut.ranks.rank).clone(), cut)
+    bypasses.watch_compiler()
+    rows = own(x, cut.dim, cut.runs, cut.ranks.rank).clone()
+    return placed(rows, cut) if x.is_contiguous() else strided(rows, cut)
 
 
 def cut_evenly(x: Tensor, dim: int, ranks: SequenceGroup, unit: int = 1) -> Tensor:
