@@ -248,6 +248,8 @@ def _in_place_block(group):
         module.blocks[0].qkv.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
         module.run = lambda block, x, scale: block(x, scale) + x
     models.assert_near(*(_outputs(module, _tokens()) for module in pair))
+    pair[0].blocks[0].compile(backend="aot_eager")
+    models.assert_near(*(_outputs(module, _tokens()) for module in pair))
 
 
 def test_a_block_that_writes_to_its_input_writes_to_the_callers(ranks):
@@ -305,6 +307,41 @@ def _rowwise(group):
 
 def test_a_plan_gives_a_kernel_plain_rows_if_it_mixes_none(ranks):
     ranks(2).run(_rowwise)
+
+
+class _Force(Own):
+    def forward(self, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(super().forward(x)["pooled"].sum(), x)[0]
+
+
+def _inner_gradient(group):
+    torch.manual_seed(0)
+    with pytest.raises((ValueError, sw.PeerError), match="within its own forward"):
+        sw.parallelize(_Force(), group)(_tokens())
+
+
+def test_a_gradient_inside_the_forward_is_refused(ranks):
+    ranks(2).run(_inner_gradient)
+
+
+def _torchs_encoder(group):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True)
+    reference, padding = (
+        nn.TransformerEncoder(layer, 2).eval(),
+        torch.arange(21) >= torch.tensor([[21], [15]]),
+    )
+    return compare(reference, lambda model: model(_tokens()), group), [
+        torch.no_grad()(module)(_tokens(), src_key_padding_mask=padding)
+        for module in (sw.parallelize(copy.deepcopy(reference), group), reference)
+    ]
+
+
+def test_torchs_own_encoder(ranks):
+    finding, padded = ranks(2).run(_torchs_encoder)[0]
+    assert finding.verdict in ("split", "exact"), finding
+    models.assert_near(*padded)
 
 
 def _features(group):

@@ -1,4 +1,4 @@
-"""Which tensors seqweave can move."""
+"""Which tensors seqweave can move, and in which dtype it sums them."""
 
 import sys
 
@@ -20,3 +20,7 @@ def unless_dense(x: object) -> str | None:
     if isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
         return "a DTensor (pass its to_local() or full_tensor())"
     return None
+
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from seqweave.attention.coverage import Coverage
-from seqweave.attention.exchange import Route, at_least_fp32
+from seqweave.attention.exchange import Route
 from seqweave.plan.tiles import Region
+from seqweave.tensors import at_least_fp32
 from seqweave_ops.packing import Tensors
 
 

@@ -14,6 +14,7 @@ from seqweave.plan.messages import Message, Slab
 from seqweave.plan.rows import consecutive, count
 from seqweave.plan.steps import RankPlan
 from seqweave.ranks import transport
+from seqweave.tensors import at_least_fp32
 from seqweave_ops.layout import ALIGNMENT, SCALED_PEAK, Block, Layout, views
 from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
 
@@ -217,7 +218,3 @@ def _suits_kernels(x: Tensor, route: Route) -> bool:
     if x.dtype != route.slab.dtype or last != 1 or not all(strides) or x.is_neg():
         return False
     return x.is_cpu or not any(n * x.itemsize % ALIGNMENT for n in (*strides, x.storage_offset()))
-
-
-def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from seqweave.attention.call import PlannedCall
-from seqweave.attention.exchange import at_least_fp32
 from seqweave.attention.kernel_choice import hides_in_keys, packs_with
 from seqweave.attention.kernels.base import (
     Gradients,
@@ -21,6 +20,7 @@ from seqweave.attention.masks import TileMasks, blind_rows, varies_along
 from seqweave.attention.roles import cudnn_tiles, overlapped_tiles
 from seqweave.plan.steps import RankPlan
 from seqweave.plan.tiles import Tile
+from seqweave.tensors import at_least_fp32
 
 
 @lru_cache(maxsize=32)

@@ -12,7 +12,7 @@ from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
 from seqweave.attention.call import PlannedCall
 from seqweave.attention.coverage import UNCOVERED, coverages
-from seqweave.attention.exchange import Exchange, at_least_fp32, routes
+from seqweave.attention.exchange import Exchange, routes
 from seqweave.attention.kernels.base import KernelResult
 from seqweave.attention.local import LocalAttention
 from seqweave.attention.masks import four_dimensional, tile_slice
@@ -21,6 +21,7 @@ from seqweave.attention.tracing import traced
 from seqweave.plan.messages import Message
 from seqweave.plan.steps import Attend, RankPlan, Refetch, Start, Wait
 from seqweave.plan.tiles import Tile
+from seqweave.tensors import at_least_fp32
 from seqweave_ops.norm_rope import Transform
 from seqweave_ops.packing import Tensors, Transforms
 

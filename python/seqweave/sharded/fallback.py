@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from seqweave.compiling import only_inlined
 from seqweave.sharded import bypasses, callers, runs
-from seqweave.sharded.names import RESHAPES_IN_PLACE, is_in_place, name_of, written_by_schema
+from seqweave.sharded.names import RESHAPES_IN_PLACE, is_in_place, name_of, words, written_by_schema
 from seqweave.sharded.tensor import (
     FALLBACK,
     RULES,
@@ -30,51 +30,11 @@ _log = logging.getLogger("seqweave")
 _writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 _ON_ITSELF = RESHAPES_IN_PLACE | {"requires_grad_", "detach_", "__set__"}
 # These may give a view of their input. Only the compiler, which shows no storage, needs telling.
-_VIEWS = set(
-    [
-        "__getitem__",
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "ravel",
-        "squeeze",
-        "unsqueeze",
-        "select",
-        "narrow",
-        "split",
-        "chunk",
-        "unbind",
-        "tensor_split",
-        "permute",
-        "transpose",
-        "t",
-        "T",
-        "mT",
-        "movedim",
-        "swapaxes",
-        "swapdims",
-        "moveaxis",
-        "H",
-        "mH",
-        "adjoint",
-        "split_with_sizes",
-        "hsplit",
-        "vsplit",
-        "dsplit",
-        "broadcast_to",
-        "expand",
-        "expand_as",
-        "unfold",
-        "diagonal",
-        "as_strided",
-        "view_as_real",
-        "view_as_complex",
-        "detach",
-        "data",
-    ]
+_VIEWS = words(
+    "__getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze select "
+    "narrow split chunk unbind tensor_split permute transpose t T mT movedim swapaxes swapdims "
+    "moveaxis H mH adjoint split_with_sizes hsplit vsplit dsplit broadcast_to expand expand_as "
+    "unfold diagonal as_strided view_as_real view_as_complex detach data"
 )
 
 

@@ -6,66 +6,20 @@ from typing import Any
 
 import torch
 
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _ALIASES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "neg"}
 _ALIASES |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
 _ALIASES |= dict.fromkeys(("and", "or", "xor"), "bitwise_and")
-_UNTAGGED = set(
-    [
-        "clone",
-        "contiguous",
-        "detach",
-        "cpu",
-        "cuda",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "bool",
-        "int",
-        "long",
-        "short",
-        "byte",
-        "zeros_like",
-        "ones_like",
-        "empty_like",
-        "full_like",
-        "copy",
-        "fill",
-        "zero",
-        "masked_fill",
-        "multiply",
-        "divide",
-        "subtract",
-        "true_divide",
-        "floor_divide",
-        "negative",
-        "absolute",
-        "clip",
-        "square",
-        "conj",
-        "resolve_conj",
-        "resolve_neg",
-        "complex",
-        "polar",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "selu",
-        "celu",
-        "mish",
-        "softplus",
-        "softsign",
-        "hardtanh",
-        "hardswish",
-        "hardsigmoid",
-        "log_sigmoid",
-        "tanhshrink",
-        "isfinite",
-        "isclose",
-        "real",
-        "imag",
-        "data",
-    ]
+_UNTAGGED = words(
+    "clone contiguous detach cpu cuda float double half bfloat16 bool int long short byte "
+    "zeros_like ones_like empty_like full_like copy fill zero masked_fill multiply divide "
+    "subtract true_divide floor_divide negative absolute clip square conj resolve_conj "
+    "resolve_neg complex polar relu6 leaky_relu elu selu celu mish softplus softsign hardtanh "
+    "hardswish hardsigmoid log_sigmoid tanhshrink isfinite isclose real imag data"
 )
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "pow", "div", "and", "or", "xor")}
 _IN_PLACE |= {

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqweave.attention.api import attention
-from seqweave.attention.exchange import at_least_fp32
 from seqweave.sharded import runs
 from seqweave.sharded.runs import EVERY, Runs
 from seqweave.sharded.tensor import (
@@ -26,6 +25,7 @@ from seqweave.sharded.tensor import (
     whole,
     will_check,
 )
+from seqweave.tensors import at_least_fp32
 
 _BATCH = "0123456789"  # labels for dimensions that have no letter
 

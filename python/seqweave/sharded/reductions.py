@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave.attention.exchange import at_least_fp32
 from seqweave.sharded.names import name_of
 from seqweave.sharded.pointwise import pointwise
 from seqweave.sharded.tensor import Sharded, call, local, once, placed, rule, shape_of, summed
+from seqweave.tensors import at_least_fp32
 
 # Where `dim` stands after the input, if not first.
 _PLACE = {

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqweave.attention.exchange import at_least_fp32
 from seqweave.collectives import all_gather, halo_pad
 from seqweave.sharded import runs
 from seqweave.sharded.names import name_of
 from seqweave.sharded.pointwise import on_rows
 from seqweave.sharded.tensor import Sharded, local, placed, rule, shape_of, whole, will_check
+from seqweave.tensors import at_least_fp32
 
 
 def _axis(x: Any, count: int) -> int | None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqweave.attention.exchange import at_least_fp32
 from seqweave.attention.kernels.base import (
     ABILITIES,
     Gradients,
@@ -15,6 +14,7 @@ from seqweave.attention.kernels.base import (
     KernelResult,
 )
 from seqweave.attention.lossy_sums import LARGE
+from seqweave.tensors import at_least_fp32
 
 
 class _Strip(NamedTuple):

@@ -38,7 +38,7 @@ def main_argument(arguments: Mapping[str, Any]) -> str | None:
     names = [
         name
         for name, x in arguments.items()
-        if isinstance(x, Tensor) and x.dim() >= 2 and x.is_floating_point()
+        if isinstance(x, Tensor) and x.dim() >= 2 and x.is_floating_point() and not x.is_nested
     ]
     return "hidden_states" if "hidden_states" in names else names[0] if names else None
 

@@ -46,6 +46,14 @@ class Visit:
         self._was_alone = not self.depth
         return not self._was_alone
 
+    def refuse_backward(self, *_: object) -> None:
+        if self.depth:
+            raise ValueError(
+                "a parallelized model cannot differentiate its blocks within its own forward, "
+                "where a rank has only its part of the gradient. Take it outside, and average "
+                'it with sw.all_reduce(grad, group, op="mean")'
+            )
+
 
 class Boundary(Patch):
     """Stands for one module's forward. A compiled module compiles only what lies inside."""
@@ -85,6 +93,9 @@ class Boundary(Patch):
             for name, x in given.items()
             if isinstance(named.get(name), Sharded) and not isinstance(x, Sharded)
         ]
+        for _, copy in () if torch.compiler.is_compiling() else copies:
+            if copy.grad_fn is not None:
+                copy.grad_fn.register_prehook(self.visit.refuse_backward)
         return *self.arguments.passed(named, len(args)), copies
 
     def _cut(self, x: Tensor, ranks: SequenceGroup) -> Tensor:
@@ -113,7 +124,7 @@ class Boundary(Patch):
     @only_inlined()
     def _leave(self, output: Any, copies: list[tuple[Tensor, Sharded]]) -> Any:
         for given, copy in copies:
-            if note_write(copy, 0):
+            if _was_written(copy):
                 given.copy_(whole(copy))
         return output if self.gather is None else self.gather(output)
 
@@ -187,6 +198,13 @@ def not_through_call() -> ValueError:
         "call a parallelized model as model(...): its forward method or one of its layers alone "
         "skips the hooks that compare and split the inputs"
     )
+
+
+def _was_written(copy: Tensor) -> bool:
+    """Compiled code counts its writes only in the version."""
+    if torch.compiler.is_compiling():
+        return False
+    return bool(note_write(copy, 0) or (not copy.is_inference() and copy._version))
 
 
 def _as_in_forward(x: Any) -> Any:
