@@ -1,12 +1,14 @@
 """A call of attention described by a few numbers, and its comparison with one process."""
 
 import itertools
-import random
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
+from hypothesis import strategies as st
 
 import seqweave as sw
+from properties import chance, one_of, sorted_points
 
 PER_ROW = "q", "k", "v", "cos", "sin"
 
@@ -283,88 +285,98 @@ def check(pool, *cases, backend="native", tolerance=1e-9, attend=sw.attention):
         assert_matches(case, results, tolerance)
 
 
-def random_pipeline(draw, ranks):
-    return sw.Pipeline(
-        chunks=draw.randint(1, 5),
-        ahead=draw.randint(1, 3),
-        taper=draw.random() < 0.3,
-        share_heads=draw.random() < 0.6,
-        first=draw.randint(0, 3),
-        last=draw.randint(0, 3),
-        parts=draw.randint(2, 4),
-        row_groups=draw.choice([ranks, *(n for n in range(1, ranks + 1) if ranks % n == 0)]),
-        balance=draw.choice([0, 0.6, 1, 1]),
+@cache
+def pipelines(ranks):
+    return st.builds(
+        sw.Pipeline,
+        chunks=st.integers(1, 5),
+        ahead=st.integers(1, 3),
+        taper=chance(30),
+        share_heads=chance(60),
+        first=st.integers(0, 3),
+        last=st.integers(0, 3),
+        parts=st.integers(2, 4),
+        row_groups=one_of(*(n for n in range(1, ranks + 1) if ranks % n == 0), ranks),
+        balance=one_of(0, 0.6, 1, 1),
     )
 
 
-def random_blocks(draw, rows, keys):
+@st.composite
+def mask_blocks(draw, rows, keys):
     def span(length):
-        return sorted(draw.randint(0, length) for _ in range(2))
+        return draw(sorted_points(length, 2))
 
-    count = draw.choice([0, 1, 2, 3, 3, 4, 6])
-    return [sw.MaskBlock(*span(rows), *span(keys), draw.random() < 0.5) for _ in range(count)]
+    count = draw(one_of(0, 1, 2, 3, 3, 4, 6))
+    return [sw.MaskBlock(*span(rows), *span(keys), draw(st.booleans())) for _ in range(count)]
 
 
-def random_order(draw, total, ranks):
-    edges = [0, *sorted(draw.randint(0, total) for _ in range(2 * ranks)), total]
+@st.composite
+def orders(draw, total, ranks):
+    edges = [0, *draw(sorted_points(total, 2 * ranks)), total]
     lengths = [b - a for a, b in itertools.pairwise(edges)]
-    return sw.Order(lengths, [draw.randrange(ranks) for _ in lengths])
+    return sw.Order(lengths, [draw(st.integers(0, ranks - 1)) for _ in lengths])
 
 
-def random_form(draw, width, rotates=True):
-    norms = [draw.choice(["head", "across", "across", None]) for _ in "qk"]
-    pairs = draw.choice([0, 1, width // 2, width // 2]) if rotates else 0
-    return Form(*norms, pairs, draw.random() < 0.5, draw.random() < 0.5)
+@cache
+def forms(width, rotates=True):
+    norms = one_of(None, "head", "across", "across")
+    pairs = one_of(0, 1, width // 2, width // 2) if rotates else st.just(0)
+    return st.builds(Form, norms, norms, pairs, st.booleans(), st.booleans())
 
 
-def random_case(seed, ranks):
-    draw = random.Random(seed * 100 + ranks)
+@st.composite
+def calls(draw, ranks):
+    """Cases with any combination of options. They shrink towards plain attention."""
 
-    def sometimes(chance, value, otherwise=None):
-        return value if draw.random() < chance else otherwise
+    def sometimes(percent, strategy, otherwise=None):
+        return draw(strategy) if draw(chance(percent)) else otherwise
 
-    def lengths():
-        return tuple(draw.choice([0, 1, 2, 3, 4, 5, 7]) for _ in range(ranks))
-
-    kv_heads = draw.randint(1, 5)
-    heads = kv_heads * draw.choice([1, 1, 2, 3])
-    sizes, key_sizes, batch = lengths(), sometimes(0.2, lengths()), draw.choice([1, 1, 2, 3])
-    order = sometimes(0.4, draw.choice(["zigzag", random_order(draw, sum(sizes), ranks)]))
-    if order is not None:
-        order = "zigzag" if key_sizes else order
+    lengths = st.tuples(*[one_of(1, 0, 2, 3, 4, 5, 7)] * ranks)
+    kv_heads = draw(st.integers(1, 5))
+    heads = kv_heads * draw(one_of(1, 1, 2, 3))
+    sizes, key_sizes, batch = draw(lengths), sometimes(20, lengths), draw(one_of(1, 1, 2, 3))
+    order = None
+    if draw(chance(40)):
+        order = "zigzag" if key_sizes else sometimes(50, orders(sum(sizes), ranks), "zigzag")
         sizes, key_sizes = (x and sizes_in(order, sum(x), ranks) for x in (sizes, key_sizes))
-    replicated = sometimes(0.3, (draw.randint(0, 3), draw.randint(0, 3)), (0, 0))
+    replicated = sometimes(30, st.tuples(st.integers(0, 3), st.integers(0, 3)), (0, 0))
     rows, keys = sum(sizes + replicated), sum((key_sizes or sizes) + replicated)
-    sides = [None, 0, 1, 2, 5]
+    side = one_of(None, 0, 1, 2, 5)
     options = {
-        "is_causal": draw.random() < 0.4,
-        "scale": sometimes(0.3, 0.7),
-        "window": sometimes(0.3, (draw.choice(sides), draw.choice(sides))),
-        "blocks": sometimes(0.25, random_blocks(draw, rows, keys)),
+        "is_causal": draw(chance(40)),
+        "scale": 0.7 if draw(chance(30)) else None,
+        "window": sometimes(30, st.tuples(side, side)),
+        "blocks": sometimes(25, mask_blocks(rows, keys)),
         "replicated": replicated,
         "order": order,
-        "chunks": sometimes(0.7, random_pipeline(draw, ranks), draw.choice(["auto", 1, 2, 3, 9])),
+        "chunks": sometimes(70, pipelines(ranks)) or draw(one_of(1, 2, 3, 9, "auto")),
+        "softcap": sometimes(20, one_of(3.0, 0.5)),
     }
-    if batch == 1 and key_sizes is None and draw.random() < 0.4:
-        options["cu_seqlens"] = [0, *sorted(draw.randint(0, rows) for _ in range(3)), rows]
-    if draw.random() < 0.3:
-        options |= {"sizes": sizes, "key_sizes": key_sizes, "check": draw.random() < 0.3}
-    mask_shape = tuple(draw.choice([1, n, n]) for n in (batch, heads, rows, keys))
-    width, trainable = draw.choice([3, 8]), ("q", "k", "v", "sinks", "q_weight", "k_weight")
+    if batch == 1 and key_sizes is None and draw(chance(40)):
+        options["cu_seqlens"] = [0, *draw(sorted_points(rows, 3)), rows]
+    if draw(chance(30)):
+        options |= {"sizes": sizes, "key_sizes": key_sizes, "check": draw(chance(30))}
+    mask_shape, mask_kind = None, "bool"
+    if draw(chance(40)):
+        mask_shape = tuple(draw(one_of(1, n, n)) for n in (batch, heads, rows, keys))
+        mask_shape = mask_shape[draw(one_of(0, 0, 2)) :]
+        if not options["blocks"]:
+            mask_kind = draw(one_of("bool", "bool", "bias", "learned"))
+    width, trainable = draw(one_of(3, 8)), ("q", "k", "v", "sinks", "q_weight", "k_weight")
     return Case(
         sizes,
         heads,
         kv_heads,
         batch,
         width=width,
-        value_width=sometimes(0.3, draw.choice([4, 16])),
+        value_width=sometimes(30, one_of(4, 16)),
         key_sizes=key_sizes,
-        mask_shape=sometimes(0.4, mask_shape[draw.choice([0, 0, 2]) :]),
-        mask_kind="bool" if options["blocks"] else draw.choice(["bool", "bool", "bias", "learned"]),
-        sinks=draw.random() < 0.25,
-        form=sometimes(0.5, random_form(draw, width, rotates=key_sizes is None)),
-        frozen=tuple(name for name in trainable if draw.random() < 0.15),
-        layout=draw.choice(["contiguous", "fused", "transposed", "strided"]),
-        seed=seed,
-        options=options | {"softcap": sometimes(0.2, draw.choice([0.5, 3.0]))},
+        mask_shape=mask_shape,
+        mask_kind=mask_kind,
+        sinks=draw(chance(25)),
+        form=sometimes(50, forms(width, rotates=key_sizes is None)),
+        frozen=tuple(name for name in trainable if draw(chance(15))),
+        layout=draw(one_of("contiguous", "fused", "transposed", "strided")),
+        seed=draw(st.integers(0, 99)),
+        options=options,
     )

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 import seqweave as sw
+from properties import chance, for_all, one_of
 
 MODES = ("constant", "reflect", "replicate", "circular")
 REDUCTIONS = {
@@ -111,42 +113,48 @@ def assert_matches(cases, by_rank):
         )
 
 
-def random_cases(ranks, count, seed):
-    names = ["all_gather", "reduce_scatter", "all_to_all", "halo_pad", "all_reduce", "halo_pad"]
-    draw = random.Random(seed)
-    return [_random_case([*names, "shard"][n % 7], ranks, draw) for n in range(count)]
+def for_all_collectives(ranks, each, check, seed):
+    """`check([case])` on `each` cases of every collective, and twice as many of the halo."""
+    names = "all_gather", "reduce_scatter", "all_to_all", "halo_pad", "all_reduce", "shard"
+    results = []
+    for name in names:
+        count = each * (2 if name == "halo_pad" else 1)
+        results += for_all(calls(name, ranks), count, lambda case: check([case]), (seed, name))
+    return results
 
 
-def _random_case(name, ranks, draw):
-    least = int(name == "halo_pad" or draw.random() < 0.8)  # F.pad refuses empty channels
-    shape = [draw.choice([least, 1, 2, 3, 4, 5]) for _ in range(draw.randint(1, 5))]
-    dim, other = (draw.randrange(-len(shape), len(shape)) for _ in range(2))
-    lengths, options = [shape[dim]] * ranks, {"check": draw.random() < 0.5}
-    if name in ("all_gather", "all_to_all", "halo_pad") and draw.random() < 0.7:
-        lengths = [draw.randint(0, 4) for _ in range(ranks)]
-        if not options["check"] or draw.random() < 0.3:
+@st.composite
+def calls(draw, name, ranks):
+    least = int(name == "halo_pad" or not draw(chance(20)))  # F.pad refuses empty channels
+    shape = [draw(one_of(1, least, 2, 3, 4, 5)) for _ in range(draw(st.integers(1, 5)))]
+    dims = st.integers(-len(shape), len(shape) - 1)
+    dim = draw(dims)
+    lengths, options = [shape[dim]] * ranks, {"check": draw(st.booleans())}
+    if name in ("all_gather", "all_to_all", "halo_pad") and draw(chance(70)):
+        lengths = [draw(st.integers(0, 4)) for _ in range(ranks)]
+        if not options["check"] or draw(chance(30)):
             options["sizes"] = lengths
     shapes = [[*shape[:dim], n, *shape[dim:][1:]] for n in lengths]
     args = (dim,)
     if name == "all_reduce":
-        args, options["op"] = (), draw.choice(list(REDUCTIONS))
+        args, options["op"] = (), draw(one_of(*REDUCTIONS))
     elif name == "halo_pad":
         total = sum(lengths)
-        mode = options["mode"] = draw.choice(MODES) if total else "constant"
-        widest = {"reflect": total - 1, "circular": total}.get(mode, 6)
-        args = dim, (draw.randint(0, widest), draw.randint(0, widest))
+        mode = options["mode"] = draw(one_of(*MODES)) if total else "constant"
+        widths = st.integers(0, {"reflect": total - 1, "circular": total}.get(mode, 6))
+        args = dim, (draw(widths), draw(widths))
         if mode == "constant":
-            options["value"] = draw.choice([0, 7])
+            options["value"] = draw(one_of(0, 7))
     elif name == "all_to_all":
-        args = other, dim
-    if name in ("all_to_all", "reduce_scatter") and draw.random() < 0.3:
+        args = draw(dims), dim
+    if name in ("all_to_all", "reduce_scatter") and draw(chance(30)):
         totals = {own[args[0]] for own in shapes}
         if len(totals) == 1:
-            owners = draw.choices(range(ranks), k=totals.pop())
+            owners = [draw(st.integers(0, ranks - 1)) for _ in range(totals.pop())]
             options["scatter_sizes"] = [owners.count(rank) for rank in range(ranks)]
-    if name in ("all_gather", "all_to_all", "reduce_scatter") and draw.random() < 0.4:
+    if name in ("all_gather", "all_to_all", "reduce_scatter") and draw(chance(40)):
         name += "_async"
-    return Case(name, shapes, args, options, draw.randrange(1000))
+    return Case(name, shapes, args, options, draw(st.integers(0, 99)))
 
 
 class Spy:

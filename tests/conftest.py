@@ -1,6 +1,7 @@
 import contextlib
 import functools
 
+import hypothesis
 import pytest
 import torch
 
@@ -8,6 +9,18 @@ import stand_in_gpu
 from pools import Pool
 
 stand_in_gpu.install()
+
+# No verdict may follow the clock or an earlier run. Shrinking one failure is slow enough on ranks.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    report_multiple_bugs=False,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate, hypothesis.Phase.shrink],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

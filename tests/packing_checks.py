@@ -1,9 +1,11 @@
 """Checks of pack and unpack on a device, run for the twins, the interpreter and CUDA alike."""
 
-import random
+from typing import NamedTuple
 
 import torch
+from hypothesis import strategies as st
 
+from properties import chance, one_of
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout
 from seqweave_ops.packing import pack, pack_torch, unpack, unpack_torch
 from values import expect
@@ -33,17 +35,57 @@ def assert_twin_format(layout, buffer, tensors):
             assert_same_bits(*(piece.scales.of(b.view(torch.float32)) for b in (buffer, twin)))
 
 
-def strided(rng, shape, dtype, readonly):
-    """Random values in a random arrangement, with unused memory around them."""
-    order = rng.sample(range(4), 4) if rng.random() < 0.4 else range(4)
-    steps = [rng.choice([1, 1, 1, 2]) for _ in shape]
-    margins = [rng.choice([0, 0, 1, 8]) for _ in shape]
-    whole = torch.randn([shape[d] * steps[d] + margins[d] for d in order]).to(dtype)
-    whole = whole.permute([order.index(d) for d in range(4)])
-    tensor = whole[tuple(slice(m, None, s) for m, s in zip(margins, steps, strict=True))]
-    if readonly and rng.random() < 0.2:
-        tensor = tensor.narrow(rng.randrange(4), 0, 1).expand(shape)
-    return tensor
+def assert_scaled_format(layout, buffer, tensors):
+    """Reads the buffer as layout.py describes it, with none of the offsets that the twins share."""
+    rest, peak = buffer.view(torch.uint8), {FP8: 256, torch.float16: 32768}[layout.dtype]
+
+    def take(dtype, parts):
+        nonlocal rest
+        widths = [part.shape[2:].numel() for part in parts]
+        nbytes = sum(part.numel() for part in parts) * dtype.itemsize
+        flat, rest = rest[:nbytes].view(dtype), rest[nbytes + -nbytes % 16 :]
+        columns = flat.double().view(-1, sum(widths)).split(widths, 1)
+        return [x.reshape(part.shape) for x, part in zip(columns, parts, strict=True)]
+
+    for block in layout.blocks:
+        chosen = selections(block, layout.widths)
+        if sent := [tensors[i][index].transpose(0, 1).double() for i, index in chosen]:
+            largest = [x.abs().amax(-1, keepdim=True) for x in sent]
+            read = take(layout.dtype, sent), take(torch.float32, largest)
+            for x, top, data, scale in zip(sent, largest, *read, strict=True):
+                error = (data * scale / peak - x).abs()
+                expect((error <= 1.01 * WIRE_ERROR[layout.dtype] * top).all())
+    expect(not len(rest))
+
+
+class Arrangement(NamedTuple):
+    """How a tensor lies in memory, with unused memory around it."""
+
+    shape: tuple
+    dtype: torch.dtype
+    order: list
+    steps: list
+    margins: list
+    expanded: int | None
+
+    def filled(self):
+        shape, dtype, order, steps, margins, expanded = self
+        whole = torch.randn([shape[d] * steps[d] + margins[d] for d in order]).to(dtype)
+        whole = whole.permute([order.index(d) for d in range(4)])
+        tensor = whole[tuple(slice(m, None, s) for m, s in zip(margins, steps, strict=True))]
+        return tensor if expanded is None else tensor.narrow(expanded, 0, 1).expand(shape)
+
+
+@st.composite
+def arrangements(draw, shape, readonly):
+    return Arrangement(
+        shape,
+        draw(one_of(*FLOAT_DTYPES)),
+        draw(st.permutations(range(4))) if draw(chance(40)) else [0, 1, 2, 3],
+        [draw(one_of(1, 1, 1, 2)) for _ in shape],
+        [draw(one_of(0, 0, 1, 8)) for _ in shape],
+        draw(st.integers(0, 3)) if readonly and draw(chance(20)) else None,
+    )
 
 
 def whole_storage(tensor):
@@ -69,22 +111,33 @@ def selections(block, widths):
             yield i, (slice(None), rows, slice(heads.start, heads.stop))
 
 
-def random_case(seed, wire, scaled):
-    """A layout, tensors to pack, tensors to unpack into, and which of those to add to."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    batch, rows, heads = (
-        rng.choice([1, 2, 3]),
-        rng.randint(1, 24),
-        [rng.randint(1, 6) for _ in "qk"],
-    )
-    widths = tuple(rng.choice([0, 1, 3, 8, 16, 20, 64, 80]) for _ in "qkv")
+class Case(NamedTuple):
+    """It holds no tensors, so that another process builds the same ones, surroundings and all."""
+
+    layout: tuple  # a Layout's arguments
+    sources: tuple
+    targets: tuple
+    add: tuple
+    seed: int
+
+    def build(self):
+        """A layout, tensors to pack, tensors to unpack into, and which of those to add to."""
+        torch.manual_seed(self.seed)
+        tensors = (tuple(x and x.filled() for x in xs) for xs in (self.sources, self.targets))
+        return Layout(*self.layout), *tensors, self.add
+
+
+@st.composite
+def messages(draw, scaled_wire=None):
+    batch, rows = draw(st.integers(1, 3)), draw(st.integers(1, 24))
+    heads = [draw(st.integers(1, 6)) for _ in "qk"]
+    widths = tuple(draw(one_of(1, 0, 3, 8, 16, 20, 64, 80)) for _ in "qkv")
 
     def span(length):
-        start = rng.randrange(length)
-        return range(start, start if rng.random() < 0.1 else rng.randint(start + 1, length))
+        start = draw(st.integers(0, length - 1))
+        return range(start, start if draw(chance(10)) else draw(st.integers(start + 1, length)))
 
-    blocks = [Block(span(rows), *map(span, heads)) for _ in range(rng.choice([1, 2, 3, 5, 11]))]
+    blocks = [Block(span(rows), *map(span, heads)) for _ in range(draw(one_of(1, 2, 3, 5, 11)))]
     shapes = [(batch, rows, heads[min(i, 1)], widths[i]) for i in range(3)]
     uses = [torch.zeros(shape[:3]) for shape in shapes]
     for block in blocks:
@@ -92,14 +145,14 @@ def random_case(seed, wire, scaled):
             uses[i][index] += 1
     sources, targets = (
         tuple(
-            strided(rng, shape, rng.choice(FLOAT_DTYPES), readonly) if used.any() else None
+            draw(arrangements(shape, readonly)) if used.any() else None
             for shape, used in zip(shapes, uses, strict=True)
         )
         for readonly in (True, False)
     )
-    add = tuple(bool(used.max() > 1) or rng.random() < 0.3 for used in uses)
-    layout = Layout(blocks, batch, widths, wire or rng.choice(FLOAT_DTYPES), scaled)
-    return layout, sources, targets, add
+    add = tuple(bool(used.max() > 1) or draw(chance(30)) for used in uses)
+    layout = blocks, batch, widths, scaled_wire or draw(one_of(*FLOAT_DTYPES)), bool(scaled_wire)
+    return Case(layout, sources, targets, add, draw(st.integers(0, 99)))
 
 
 def assert_same_storage(actual, expected):
@@ -108,8 +161,8 @@ def assert_same_storage(actual, expected):
             assert_same_bits(whole_storage(a), whole_storage(b))
 
 
-def random_layout_matches_indexing(device, seed):
-    layout, sources, targets, add = random_case(seed, None, False)
+def layout_matches_indexing(device, case):
+    layout, sources, targets, add = case.build()
     expected_buffer, expected = [torch.empty(0, dtype=layout.dtype)], copies(targets, "cpu")
     for block, size in zip(layout.blocks, layout.sizes, strict=True):
         parts = []
@@ -129,10 +182,11 @@ def random_layout_matches_indexing(device, seed):
     assert_same_storage(inputs, sources)
 
 
-def random_scaled_layout_matches_twins(device, seed):
-    layout, sources, targets, add = random_case(seed, [FP8, torch.float16][seed % 2], True)
+def scaled_layout_matches_twins(device, case):
+    layout, sources, targets, add = case.build()
     buffer = pack(layout, copies(sources, device), device=torch.device(device))
     assert_twin_format(layout, buffer, sources)
+    assert_scaled_format(layout, buffer.cpu(), sources)
     outputs = copies(targets, device)
     unpack(layout, buffer, outputs, add)
     unpack_torch(layout, buffer.cpu(), targets, add)

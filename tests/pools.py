@@ -10,7 +10,9 @@ from seqweave_ops import extension
 
 BACKENDS = ("native", "python", "mixed", "triton", "late")
 
-multiprocessing.set_forkserver_preload(["torch", "torch.distributed.device_mesh", "pytest"])
+multiprocessing.set_forkserver_preload(
+    ["torch", "torch.distributed.device_mesh", "pytest", "hypothesis"]
+)
 
 
 class Pool:

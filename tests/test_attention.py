@@ -1,7 +1,6 @@
 """Attention on real ranks equals one process, in output and gradients."""
 
 import itertools
-import random
 from dataclasses import replace
 
 import pytest
@@ -14,14 +13,15 @@ import seqweave as sw
 from attention_cases import (
     Case,
     assert_matches,
+    calls,
     check,
     joined,
     one_process,
-    random_case,
-    random_pipeline,
+    pipelines,
     run_on_rank,
 )
 from pools import BACKENDS
+from properties import for_all
 
 EDGES = sw.Pipeline(chunks=3, ahead=2, share_heads=True, first=2, last=2, parts=3)
 SCHEDULES = ["auto", 1, 3, EDGES]
@@ -30,13 +30,26 @@ SCHEDULES = ["auto", 1, 3, EDGES]
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_random_combinations(ranks, size, backend):
-    first, count = 1000 * BACKENDS.index(backend), 3 if backend == "triton" else 40
-    check(ranks(size), *(random_case(first + n, size) for n in range(count)), backend=backend)
+    def matches(case):
+        check(ranks(size), case, backend=backend)
+
+    for_all(calls(size), 3 if backend == "triton" else 40, matches, seed=(size, backend))
 
 
 def test_random_combinations_with_no_group():
-    for case in (random_case(seed, 1) for seed in range(100)):
-        assert_matches(case, [run_on_rank(None, case)])
+    for_all(calls(1), 100, lambda case: assert_matches(case, [run_on_rank(None, case)]))
+
+
+def test_the_cases_reach_each_division_with_each_order_and_pattern():
+    def kinds(case):
+        chunks, order = case.options["chunks"], case.options["order"]
+        division = chunks.row_groups if isinstance(chunks, sw.Pipeline) else None
+        order = "own" if isinstance(order, sw.Order) else order
+        return {(division, x) for x in (order, *filter(case.options.get, patterns))}
+
+    patterns = "is_causal", "window", "blocks", "cu_seqlens"
+    wanted = itertools.product([None, 1, 2, 4], [None, "zigzag", "own", *patterns])
+    assert set().union(*for_all(calls(4), 250, kinds)) == set(wanted)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -220,14 +233,19 @@ def test_dropout_gradients_match_finite_differences():
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_on_cuda(cuda_ranks, size):
-    exact = [replace(random_case(seed, size), device="cuda") for seed in range(8)]
-    check(cuda_ranks(size), *exact)
-    for dtype, tolerance in (torch.bfloat16, 0.15), (torch.float32, 1e-3):
-        check(cuda_ranks(size), *(replace(c, dtype=dtype) for c in exact), tolerance=tolerance)
-        large = Case((700, 513, 300)[:size], 6, 2, width=64, dtype=dtype, device="cuda")
+    pool, tolerances = cuda_ranks(size), {torch.bfloat16: 0.15, torch.float32: 1e-3}
+
+    def in_each_dtype(case):
+        check(pool, replace(case, device="cuda"))
+        for dtype, tolerance in tolerances.items():
+            check(pool, replace(case, device="cuda", dtype=dtype), tolerance=tolerance)
+
+    def at_length(chunks):
         variants = [{}, {"is_causal": True}, {"window": (400, 100)}, {"replicated": (0, 77)}]
-        pipelines = "auto", random_pipeline(random.Random(size), size)
-        cases = [
-            large.but(**options, chunks=chunks) for options in variants for chunks in pipelines
-        ]
-        check(cuda_ranks(size), *cases, tolerance=tolerance)
+        for dtype, tolerance in tolerances.items():
+            large = Case((700, 513, 300)[:size], 6, 2, width=64, dtype=dtype, device="cuda")
+            check(pool, *(large.but(**x, chunks=chunks) for x in variants), tolerance=tolerance)
+
+    for_all(calls(size), 8, in_each_dtype, seed=size)
+    at_length("auto")
+    for_all(pipelines(size), 1, at_length, seed=size)

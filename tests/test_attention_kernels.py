@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import flash_stand_ins
 import seqweave as sw
-from attention_cases import Case, assert_matches, check, dense_attention, random_case, run_on_rank
+from attention_cases import Case, assert_matches, calls, check, dense_attention, run_on_rank
 from flash_stand_ins import check_with_stand_ins, with_stand_ins
+from properties import for_all
 from seqweave.attention.kernels import libraries, sdpa
 from seqweave.attention.kernels.base import Documents
 from seqweave.attention.kernels.blockwise import Blockwise
@@ -88,9 +89,10 @@ def test_a_declared_kernel(ranks):
 
 @pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])
 def test_flash_adapters(ranks, name):
-    cases = [replace(random_case(seed, 2), mask_shape=None).but(kernel=name) for seed in range(60)]
+    cases = calls(2).map(lambda case: replace(case, mask_shape=None).but(kernel=name))
+    for_all(cases, 60, functools.partial(check_with_stand_ins, ranks(2)), seed=name)
     tall = Case((9, 8), key_sizes=(2, 1)).but(kernel=name)
-    check_with_stand_ins(ranks(2), *cases, tall.but(is_causal=True), tall.but(window=(15, None)))
+    check_with_stand_ins(ranks(2), tall.but(is_causal=True), tall.but(window=(15, None)))
 
 
 @pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])

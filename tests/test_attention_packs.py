@@ -3,13 +3,16 @@
 import itertools
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import seqweave as sw
-from attention_cases import Case, assert_matches, random_case, random_pipeline, run_on_rank, visible
+from attention_cases import Case, assert_matches, calls, pipelines, run_on_rank, visible
 from flash_stand_ins import check_with_stand_ins, with_stand_ins
+from properties import chance, for_all, one_of
 from seqweave.attention.kernels import libraries, sdpa
 from seqweave.attention.kernels.key_masks import KeyMasked
 from seqweave.plan import packs
@@ -36,8 +39,18 @@ def block_patterns(edges):
     }
 
 
-def random_edges(draw, count, tokens):
-    return (0, *sorted(draw.sample(range(1, tokens), count - 1)), tokens)
+@st.composite
+def cuts(draw, count, tokens):
+    """The edges of `count` pieces, none empty."""
+    inner = st.lists(
+        st.sampled_from(range(1, tokens)), min_size=count - 1, max_size=count - 1, unique=True
+    )
+    return 0, *sorted(draw(inner)), tokens
+
+
+def uneven_edges(count, tokens):
+    """One fixed cut, where only its size matters."""
+    return (0, *sorted(random.Random(0).sample(range(1, tokens), count - 1)), tokens)
 
 
 def tiles_for(tokens, heads=1, width=128, blocks=None, **pattern):
@@ -59,23 +72,25 @@ def pairs_of(tile):
 
 
 def test_packs_hold_each_pair_once():
-    draw, packed = random.Random(0), 0
-    for _ in range(60):
-        window = draw.choice([(None, None), (None, None), (None, 0), (7, None), (3, 2)])
-        documents = draw.choice([None, random_edges(draw, 3, 60)])
+    def count_packed(example):
+        (window, documents, edges), packed = example, 0
         bounds = {"low": window[0] and -window[0], "high": window[1], "documents": documents}
-        for blocks in block_patterns(random_edges(draw, draw.randint(5, 30), 60)).values():
+        for blocks in block_patterns(edges).values():
             tiles = tiles_for(60, blocks=blocks, **bounds)
             seen = visible(60, 60, False, window, documents, blocks).nonzero().tolist()
             assert sorted(list(pair) for tile in tiles for pair in pairs_of(tile)) == seen
             packed += any(tile.key_documents for tile in tiles)
-    assert packed > 150
+        return packed
+
+    windows = one_of((None, None), (None, None), (None, 0), (7, None), (3, 2))
+    edges = st.integers(5, 30).flatmap(lambda count: cuts(count, 60))
+    assert sum(for_all(st.tuples(windows, st.none() | cuts(3, 60), edges), 60, count_packed)) > 150
 
 
 @pytest.mark.parametrize("name", block_patterns((0, 1)))
 def test_calls_do_not_grow_with_blocks(name):
     for count in 100, 1000:
-        blocks = block_patterns(random_edges(random.Random(0), count, 30_000))[name]
+        blocks = block_patterns(uneven_edges(count, 30_000))[name]
         assert len(tiles_for(30_000, blocks=blocks)) <= 5
 
 
@@ -93,33 +108,39 @@ def test_a_pack_is_cut_where_its_padding_costs_too_much():
 
 @pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])
 def test_packed_blocks(ranks, name):
-    draw, cases = random.Random(name), []
+    def matches(example):
+        edges, pattern, sinks, chunks = example
+        case = Case((32, 32), heads=2, kv_heads=1, sinks=sinks, options=options)
+        blocks = block_patterns(edges)[pattern]
+        check_with_stand_ins(ranks(2), case.but(kernel=name, blocks=blocks, chunks=chunks))
+
     for options in {}, {"window": (9, 1)}, {"order": "zigzag"}, {"cu_seqlens": [0, 31, 64]}:
-        for blocks in block_patterns(random_edges(draw, 24, 64)).values():
-            case = Case((32, 32), heads=2, kv_heads=1, sinks=draw.random() < 0.3, options=options)
-            cases.append(case.but(kernel=name, blocks=blocks, chunks=random_pipeline(draw, 2)))
-    check_with_stand_ins(ranks(2), *cases)
+        for pattern in block_patterns((0, 1)):
+            examples = st.tuples(cuts(24, 64), st.just(pattern), chance(30), pipelines(2))
+            for_all(examples, 1, matches, seed=(name, options, pattern))
 
 
 def with_own_kernel(group, case):
     return run_on_rank(group, case.but(kernel=KERNELS[case.options["kernel"]]))
 
 
+@st.composite
+def calls_with_key_masks(draw, kernel):
+    case = draw(calls(2))
+    keys = sum((case.key_sizes or case.sizes) + case.options["replicated"])
+    shape = draw(one_of(1, case.batch)), draw(one_of(1, case.heads)), 1, keys
+    return replace(case, mask_shape=shape, mask_kind="bool").but(kernel=kernel, softcap=None)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_key_masks(ranks, name):
-    cases = []
-    for seed in range(60):
-        case, draw = random_case(seed, 2), random.Random(seed)
-        keys = case.whole_inputs()["k"].shape[1]
-        shape = draw.choice([1, case.batch]), draw.choice([1, case.heads]), 1, keys
-        cases.append(
-            replace(case, mask_shape=shape, mask_kind="bool").but(kernel=name, softcap=None)
-        )
+    matches = partial(check_with_stand_ins, ranks(2), run=with_own_kernel)
+    for_all(calls_with_key_masks(name), 60, matches, seed=name)
     packed = Case((32, 32), heads=4, kv_heads=2, mask_shape=(4, 1, 64)).but(kernel=name)
-    edges = random_edges(random.Random(0), 24, 64)
-    cases += [packed.but(blocks=blocks) for blocks in block_patterns(edges).values()]
+    edges = uneven_edges(24, 64)
+    cases = [packed.but(blocks=blocks) for blocks in block_patterns(edges).values()]
     cases += [packed.but(cu_seqlens=edges, window=(2, 1)), replace(packed, mask_shape=(4, 1, 1))]
-    check_with_stand_ins(ranks(2), *cases, run=with_own_kernel)
+    matches(*cases)
 
 
 @pytest.mark.parametrize("name", KERNELS)

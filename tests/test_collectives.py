@@ -18,9 +18,11 @@ from collective_cases import (
     Case,
     Spy,
     assert_matches,
-    random_cases,
+    calls,
+    for_all_collectives,
     run_on_rank,
 )
+from properties import for_all
 from seqweave.collectives import moves, reductions
 from seqweave_ops import backend
 
@@ -33,13 +35,16 @@ DTYPES = [
 @pytest.mark.parametrize("transport", ["native", "python", "late"])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_random_cases(ranks, size, transport):
-    cases = random_cases(size, 56, f"{size} {transport}")
-    assert_matches(cases, ranks(size).run(run_on_rank, cases, backend=transport))
+    def matches(cases):
+        assert_matches(cases, ranks(size).run(run_on_rank, cases, backend=transport))
+
+    for_all_collectives(size, 8, matches, (size, transport))
 
 
 def test_no_process_group():
-    cases = random_cases(1, 56, "alone")
-    assert_matches(cases, [run_on_rank(None, cases)])
+    for_all_collectives(
+        1, 8, lambda cases: assert_matches(cases, [run_on_rank(None, cases)]), "alone"
+    )
     x = torch.ones(3)
     sw.all_reduce(x, None).zero_()
     assert x.tolist() == [1, 1, 1]
@@ -47,8 +52,10 @@ def test_no_process_group():
 
 @pytest.mark.gpu
 def test_random_cases_on_nccl(cuda_ranks):
-    cases = random_cases(2, 140, "nccl")
-    assert_matches(cases, cuda_ranks(2).run(run_on_rank, cases, None, True, "cuda"))
+    def matches(cases):
+        assert_matches(cases, cuda_ranks(2).run(run_on_rank, cases, None, True, "cuda"))
+
+    for_all_collectives(2, 20, matches, "nccl")
 
 
 def on_other_branches(group, cases):
@@ -77,14 +84,18 @@ def gathered_by_broadcasts(group, cases):
     spy = Spy(backend.transport())
     with backend.use(backend.setting(), spy), mock.patch.object(moves, "_BROADCAST_BYTES", 0):
         results = run_on_rank(group, cases)
-    assert {call[0] for call in spy.calls} & {"broadcast", "all_gather"} == {"broadcast"}
-    return results
+    return results, {call[0] for call in spy.calls}
 
 
 @pytest.mark.parametrize("transport", ["mixed", "late"])
 def test_large_gathers_on_the_cpu(ranks, transport):
-    cases = random_cases(3, 70, "large")[::7]
-    assert_matches(cases, ranks(3).run(gathered_by_broadcasts, cases, backend=transport))
+    def transfers(case):
+        by_rank = ranks(3).run(gathered_by_broadcasts, [case], backend=transport)
+        assert_matches([case], [results for results, _ in by_rank])
+        return [names for _, names in by_rank]
+
+    for names in zip(*for_all(calls("all_gather", 3), 10, transfers, transport), strict=True):
+        assert set().union(*names) & {"broadcast", "all_gather"} == {"broadcast"}
 
 
 def in_subgroups(group, cases):
@@ -93,7 +104,7 @@ def in_subgroups(group, cases):
 
 
 def test_mesh_slices(ranks):
-    cases = random_cases(2, 21, "mesh")
+    cases = for_all_collectives(2, 3, lambda cases: cases[0], "mesh")  # together, for one mesh
     results = ranks(4).run(in_subgroups, cases)
     assert_matches(cases, results[0::2])
     assert_matches(cases, results[1::2])
@@ -178,14 +189,16 @@ def tangents(group, cases):
 
 
 def test_forward_mode(ranks):
-    cases = random_cases(2, 28, "tangents")
-    for case, *got in zip(cases, *ranks(2).run(tangents, cases, backend="late"), strict=True):
+    def matches(cases):
+        case, *got = next(zip(cases, *ranks(2).run(tangents, cases, backend="late"), strict=True))
         _, expected = torch.autograd.functional.jvp(
             lambda *xs, case=case: tuple(y.clone() for y in case.whole(list(xs))),
             tuple(case.inputs()),
             tuple(replace(case, seed=case.seed + 1).inputs()),
         )
         torch.testing.assert_close(got, list(expected), msg=str(case))
+
+    for_all_collectives(2, 4, matches, "tangents")
 
 
 def started_alone(group):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import random
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
@@ -19,12 +18,13 @@ from attention_cases import (
     assert_matches,
     check,
     dense_attention,
+    forms,
     joined,
     one_process,
-    random_form,
     run_on_rank,
     unfused,
 )
+from properties import for_all
 from seqweave_ops import backend
 from values import expect
 
@@ -114,11 +114,10 @@ def test_weight_gradients_of_many_tiles_a_program_repeat_every_bit(implementatio
 
 
 def test_the_twins_blocks_keep_their_positions():
-    draw = random.Random(0)
     base = Case((9,), heads=4, kv_heads=2, batch=2, options={"replicated": (2, 1), "chunks": 2})
     with mock.patch("seqweave_ops.norm_rope.CPU_BLOCK_ELEMENTS", 70):
-        for case in (replace(base, form=random_form(draw, 8)) for _ in range(12)):
-            assert_matches(case, [run_on_rank(None, case)])
+        cases = forms(8).map(lambda form: replace(base, form=form))
+        for_all(cases, 12, lambda case: assert_matches(case, [run_on_rank(None, case)]))
 
 
 def test_a_result_may_be_changed_in_place():

@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 import packing_checks as checks
 from packing_checks import FP8
+from properties import for_all
 from seqweave_ops.backend import use_triton
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, views
 from seqweave_ops.packing import _waves, pack, unpack
@@ -42,8 +44,6 @@ def run(request):
 
 
 CASES = [
-    *((checks.random_layout_matches_indexing, seed) for seed in range(20)),
-    *((checks.random_scaled_layout_matches_twins, seed) for seed in range(20, 30)),
     *((checks.copies_keep_every_bit, dtype) for dtype in FLOAT_DTYPES),
     *((checks.casts_round_as_torch_does, wire) for wire in (torch.float16, torch.bfloat16)),
     (checks.fp8_rounds_as_torch_does,),
@@ -61,18 +61,29 @@ def test_packing(run, case):
     run(*case)
 
 
+def test_any_layout_matches_indexing(run):
+    for_all(checks.messages(), 20, partial(run, checks.layout_matches_indexing))
+
+
+@pytest.mark.parametrize("wire", [FP8, torch.float16], ids=str)
+def test_any_scaled_layout_matches_the_twins(run, wire):
+    for_all(checks.messages(wire), 5, partial(run, checks.scaled_layout_matches_twins), seed=wire)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [20, 22])
-def test_fp8_without_the_hardware_cast(monkeypatch, seed):
+def test_fp8_without_the_hardware_cast(monkeypatch):
     monkeypatch.setattr("seqweave_ops.packing._casts_e4m3", lambda _: False)
     checks.fp8_rounds_as_torch_does("cuda")
-    checks.random_scaled_layout_matches_twins("cuda", seed)
+    for_all(checks.messages(FP8), 2, partial(checks.scaled_layout_matches_twins, "cuda"))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_wave_adds_to_an_element_twice(seed):
+def test_no_wave_adds_to_an_element_twice():
     """The interpreter runs programs one at a time, so it would never show a race."""
-    layout, _, targets, add = checks.random_case(seed, None, False)
+    for_all(checks.messages(), 20, waves_are_disjoint)
+
+
+def waves_are_disjoint(case):
+    layout, _, targets, add = case.build()
     for wave in _waves(layout, add[0], add[1] or add[2]):
         uses = [None if t is None else torch.zeros(t.shape[:3]) for t in targets]
         for block, _ in wave:

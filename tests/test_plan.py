@@ -1,21 +1,15 @@
 """Plans, replayed for all ranks in one process."""
 
 import itertools
-import random
 from collections import Counter
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import seqweave as sw
-from attention_cases import (
-    owners_of,
-    random_blocks,
-    random_order,
-    random_pipeline,
-    sizes_in,
-    visible,
-)
+from attention_cases import mask_blocks, orders, owners_of, pipelines, sizes_in, visible
+from properties import chance, for_all, one_of, sorted_points
 from seqweave.attention.coverage import coverages
 from seqweave.attention.probe import TYPICAL_CPU, TYPICAL_GPU
 from seqweave.plan import cost, search
@@ -32,20 +26,47 @@ INFERENCE, TRAINING = (cost.Setting(2, 2, training) for training in (False, True
 
 
 def problem(ranks, tokens, heads, kv_heads=None, width=64, order=None, **pattern):
-    sizes = sizes_in(order, tokens, ranks) if order else sw.shard_sizes(tokens, ranks)
+    sizes = (
+        sizes_in(order, tokens, ranks)
+        if order
+        else map(len, torch.arange(tokens).tensor_split(ranks))
+    )
     shards = Sharding(tuple(sizes), order=order)
     pattern = Pattern(tokens, tokens, **pattern)
     return Problem(1, heads, kv_heads or heads, (width,) * 3, shards, shards, pattern)
 
 
-def random_pattern(draw, tokens):
-    """As a Pattern's keywords, and as a matrix."""
-    left, right = draw.choice([(None, None), (None, None), (None, 0), (3, 2), (5, 0)])
-    edges = (0, *sorted(draw.randint(0, tokens) for _ in range(draw.randint(1, 9))), tokens)
-    documents = draw.choice([None, edges])
-    blocks = draw.choice([None, None, tuple(random_blocks(draw, tokens, tokens))])
-    keywords = {"low": left and -left, "high": right, "documents": documents, "blocks": blocks}
-    return keywords, visible(tokens, tokens, False, (left, right), documents, blocks)
+@st.composite
+def patterns(draw, tokens):
+    """A Pattern's keywords."""
+    low, high = draw(one_of((None, None), (None, None), (None, 0), (-3, 2), (-5, 0)))
+    documents = blocks = None
+    if draw(st.booleans()):
+        documents = 0, *draw(sorted_points(tokens, draw(st.integers(1, 9)))), tokens
+    if draw(chance(35)):
+        blocks = tuple(draw(mask_blocks(tokens, tokens)))
+    return {"low": low, "high": high, "documents": documents, "blocks": blocks}
+
+
+def matrix(tokens, low=None, high=None, documents=None, blocks=None):
+    return visible(tokens, tokens, False, (low and -low, high), documents, blocks)
+
+
+def pairs_before(tokens, low=None, high=None, documents=None):
+    """For each row and the end, the pairs in earlier rows. For lengths too great for a matrix."""
+    row, edges = torch.arange(tokens), torch.tensor(documents or (0, tokens))
+    first, stop = (x.repeat_interleave(edges.diff()) for x in (edges[:-1], edges[1:]))
+    first = first if low is None else first.maximum(row + low)
+    stop = stop if high is None else stop.minimum(row + high + 1)
+    return torch.nn.functional.pad((stop - first).cumsum(0), (1, 0)).numpy()
+
+
+def costs_of(work, before):
+    """Each rank's pairs."""
+    return [
+        sum(len(c.heads) * int(before[r.stop] - before[r.start]) for c in chunks for r in c.rows)
+        for chunks in work
+    ]
 
 
 def bytes_moved(job, pipeline):
@@ -88,21 +109,29 @@ def test_bands_split_without_loss(native_windows):
             assert piece.low is None or len(piece.rows) <= len(piece.keys)
 
 
+@st.composite
+def patterns_with_crops(draw):
+    tokens = draw(st.integers(1, 24))
+    spans = [range(*draw(sorted_points(tokens, 2))) for _ in range(3)]
+    return tokens, draw(patterns(tokens)), spans
+
+
 def test_a_pattern_knows_its_pairs():
-    draw = random.Random(0)
-    for _ in range(1500):
-        tokens = draw.randint(1, 24)
-        keywords, seen = random_pattern(draw, tokens)
-        pattern = Pattern(tokens, tokens, **keywords)
-        rows, keys = (range(*sorted(draw.randint(0, tokens) for _ in "ab")) for _ in "rk")
-        found = sorted(pair for band in pattern.bands(rows, keys) for pair in pairs(band))
-        assert found == [(i, j) for i in rows for j in keys if seen[i, j]], keywords
-        assert pattern.area_between(rows, keys) == len(found)
-        assert pattern.area_of((rows,)) == seen[rows].sum()
-        read = seen[rows].any(0).nonzero().flatten().tolist()
-        assert list(itertools.chain(*pattern.seen_by((rows,)))) == read
-        starts = seen & ~torch.nn.functional.pad(seen, (1, -1))
+    def knows(example):
+        tokens, keywords, spans = example
+        pattern, seen = Pattern(tokens, tokens, **keywords), matrix(tokens, **keywords).numpy()
+        for rows, keys in itertools.product([*spans, range(tokens)], repeat=2):
+            found = sorted(pair for band in pattern.bands(rows, keys) for pair in pairs(band))
+            assert found == [(i, j) for i in rows for j in keys if seen[i, j]], keywords
+            assert pattern.area_between(rows, keys) == len(found)
+            assert pattern.area_of((rows,)) == seen[rows].sum()
+            read = seen[rows].any(0).nonzero()[0].tolist()
+            assert list(itertools.chain(*pattern.seen_by((rows,)))) == read
+        starts = seen.copy()
+        starts[:, 1:] &= ~seen[:, :-1]
         assert pattern.has_gaps or (starts.sum(1) <= 1).all()
+
+    for_all(patterns_with_crops(), 500, knows)
 
 
 def pairs_of(tile):
@@ -111,17 +140,24 @@ def pairs_of(tile):
     return [pair for band in bands for pair in pairs(band)]
 
 
+@st.composite
+def jobs(draw, ranks):
+    """The arguments of `problem`, a pattern's keywords, a pipeline and a kernel's abilities."""
+    tokens, kv_heads = draw(st.integers(1, max(40, 2 * ranks))), draw(st.integers(1, 6))
+    heads = kv_heads * draw(st.integers(1, 3))
+    order = draw(orders(tokens, ranks) if draw(chance(35)) else one_of(None, "zigzag"))
+    native = Native(draw(st.booleans()), draw(st.booleans()))
+    return tokens, heads, kv_heads, order, draw(patterns(tokens)), draw(pipelines(ranks)), native
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 8, 16, 64])
 def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
-    draw = random.Random(ranks)
-    for _ in range({16: 16, 64: 6}.get(ranks, 50)):
-        tokens, kv_heads = draw.randint(1, max(40, 2 * ranks)), draw.randint(1, 6)
-        heads, (keywords, seen) = kv_heads * draw.randint(1, 3), random_pattern(draw, tokens)
-        order = draw.choice([None, "zigzag", random_order(draw, tokens, ranks)])
+    def is_exact(example):
+        tokens, heads, kv_heads, order, keywords, pipeline, native = example
         job = problem(ranks, tokens, heads, kv_heads, order=order, **keywords)
-        pipeline, native = random_pipeline(draw, ranks), Native(*draw.choices([False, True], k=2))
+        seen = matrix(tokens, **keywords)
         owners = owners_of(tokens, ranks, order or job.keys.sizes)
-        done, orders = Counter(), set()
+        done, schedules = Counter(), set()
         for rank in range(ranks):
             plan, read = make_plan(job, pipeline, rank, native), set()
             for tile in tiles_of(plan):
@@ -136,9 +172,13 @@ def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
                 for key in itertools.chain(*message.between(owner, rank))
             }
             transfers = (step for step in plan.steps if type(step) is not Attend)
-            orders.add(tuple((type(s), *(m and (m.slot, m.slabs) for m in s)) for s in transfers))
+            schedules.add(
+                tuple((type(s), *(m and (m.slot, m.slabs) for m in s)) for s in transfers)
+            )
         assert done == Counter((h, *pair) for h in range(heads) for pair in seen.nonzero().tolist())
-        assert len(orders) == 1
+        assert len(schedules) == 1
+
+    for_all(jobs(ranks), {16: 16, 64: 6}.get(ranks, 50), is_exact, seed=ranks)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 7, 8, 24, 64])
@@ -150,8 +190,9 @@ def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
 def test_shared_heads_balance_the_cost(ranks, heads, pattern):
     job = problem(ranks, 131072, heads, **pattern)
     work = divide(job, sw.Pipeline(chunks=4, share_heads=True))
-    costs = [sum(len(c.heads) * job.pattern.area_of(c.rows) for c in chunks) for chunks in work]
-    assert sum(costs) == heads * job.pattern.area
+    before = pairs_before(131072, **pattern)
+    costs = costs_of(work, before)
+    assert sum(costs) == heads * before[-1] == heads * job.pattern.area
     assert max(costs) <= 1.01 * sum(costs) / ranks
 
 
@@ -159,7 +200,7 @@ def test_shared_heads_balance_the_cost(ranks, heads, pattern):
 def test_auto_balances_long_sequences(ranks, heads):
     job = problem(ranks, 131072, heads, width=128, high=0)
     work = footprint(job, search.choose(job, TYPICAL_GPU, INFERENCE).division).work
-    assert work <= 1.1 * heads * job.pattern.area / ranks
+    assert work <= 1.1 * heads * (131072 * 131073 // 2) / ranks
 
 
 @pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
@@ -170,11 +211,13 @@ def test_auto_keeps_a_short_call_on_nvlink_to_few_launches(setting):
     assert len(tiles_of(make_plan(job, chosen, 4, Native()))) == 1
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_coverage_counts_the_tiles_at_each_element(seed):
-    draw = random.Random(seed)
-    job = problem(3, 40, 6, 2, **random_pattern(draw, 40)[0])
-    plan = make_plan(job, random_pipeline(draw, 3), seed % 3, Native())
+def test_coverage_counts_the_tiles_at_each_element():
+    for_all(st.tuples(patterns(40), pipelines(3), st.integers(0, 2)), 30, coverage_is_right)
+
+
+def coverage_is_right(example):
+    keywords, pipeline, rank = example
+    plan = make_plan(problem(3, 40, 6, 2, **keywords), pipeline, rank, Native())
     for role in "q", "kv", "out":
         tiles = tiles_of(plan)[:: 1 if role == "out" else -1]
         for message, coverage in coverages(plan, role).items():
@@ -197,7 +240,7 @@ def test_lending_balances_rows_that_stay_in_order(ranks, documents):
 
     def heaviest(balance):
         work = divide(job, sw.Pipeline(4, share_heads=True, row_groups=ranks, balance=balance))
-        costs = [sum(len(c.heads) * job.pattern.area_of(c.rows) for c in mine) for mine in work]
+        costs = costs_of(work, pairs_before(131072, high=0, documents=documents))
         return max(costs) * ranks / sum(costs)
 
     assert heaviest(0) > 1.2 and heaviest(1) < 1.06
@@ -240,15 +283,19 @@ def test_keys_are_fetched_again_where_keeping_them_would_take_too_much(ranks):
 
 @pytest.mark.parametrize("ranks", [2, 5, 8])
 def test_a_balanced_order(ranks):
-    draw = random.Random(ranks)
-    for lengths in [900], [450, *[50] * 9], [draw.randint(1, 300) for _ in range(8)], [10] * 80:
+    def balanced(lengths):
         edges = [0, *itertools.accumulate(lengths)]
         order = sw.balanced_order(edges, ranks)
         owners = torch.tensor(owners_of(edges[-1], ranks, order))
         work = visible(edges[-1], edges[-1], True, cu_seqlens=edges).sum(1).double()
         assert owners.bincount(work).max() <= 1.06 * work.sum() / ranks
         assert owners.bincount().max() - owners.bincount().min() <= len(order.owners) // ranks
-    assert order.owners == tuple(range(ranks)), "equal documents need no other order"
+        return order
+
+    balanced([900])
+    balanced([450, *[50] * 9])
+    for_all(st.tuples(*[st.sampled_from(range(1, 301))] * 8), 1, balanced, seed=ranks)
+    assert balanced([10] * 80).owners == tuple(range(ranks)), "equal documents need no other order"
 
 
 @pytest.mark.parametrize(

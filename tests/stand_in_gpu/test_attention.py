@@ -11,14 +11,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqweave as sw
-from attention_cases import Case, random_case, run_on_rank
+from attention_cases import Case, calls, run_on_rank
+from properties import for_all
 from seqweave.attention.kernels import uploads
 from stand_in_gpu import Trace, assert_paired, launches, lone_rank, reading_as, record
 
 pytestmark = pytest.mark.stand_in
 
 TOKENS = 8192
-SEEDS = range(8, 20)  # test_on_cuda has those before
 PATTERNS = {
     "causal": lambda: {"is_causal": True},
     "window": lambda: {"window": (1023, 0)},
@@ -64,13 +64,15 @@ def traces_of(group, cases):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_random_cases_pair_up_and_are_waited_for(cuda_ranks, dtype):
-    cases = [replace(random_case(seed, 3), dtype=dtype, device="cuda") for seed in SEEDS]
-    cases[::3] = [case.but(dropout_p=0.1) for case in cases[::3]]
-    by_rank = cuda_ranks(3).run(traces_of, cases, timeout=600)
-    assert any(call.is_attention for trace in by_rank[0] for call in trace)
-    for case, *traces in zip(cases, *by_rank, strict=True):
+    def attends(case):
+        case = replace(case, dtype=dtype, device="cuda")
+        (traces,) = zip(*cuda_ranks(3).run(traces_of, [case], timeout=600), strict=True)
         assert_paired(traces, case)
         assert not any(trace.in_flight() for trace in traces), case
+        return any(call.is_attention for call in traces[0])
+
+    with_dropout = calls(3).map(lambda case: case.but(dropout_p=0.1))
+    assert any(for_all(calls(3), 8, attends) + for_all(with_dropout, 4, attends, seed=1))
 
 
 def warm_call(group, **options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import seqweave as sw
-from collective_cases import random_cases, run_on_rank
+from collective_cases import for_all_collectives, run_on_rank
 from stand_in_gpu import Trace, assert_paired, lone_rank, record
 
 pytestmark = pytest.mark.stand_in
@@ -65,12 +65,13 @@ def traces_of(group, cases):
 
 @pytest.mark.parametrize("backend", ["native", "mixed"])
 def test_random_cases_pair_up_and_are_waited_for(cuda_ranks, backend):
-    cases = random_cases(3, 70, backend)
-    by_rank = cuda_ranks(3).run(traces_of, cases, backend=backend)
-    assert any(trace.of("send") for trace in by_rank[0])
-    for case, *traces in zip(cases, *by_rank, strict=True):
-        assert_paired(traces, case)
-        assert not any(trace.in_flight() for trace in traces), case
+    def sends(cases):
+        (traces,) = zip(*cuda_ranks(3).run(traces_of, cases, backend=backend), strict=True)
+        assert_paired(traces, cases)
+        assert not any(trace.in_flight() for trace in traces), cases
+        return bool(traces[0].of("send"))
+
+    assert any(for_all_collectives(3, 10, sends, backend))
 
 
 @pytest.mark.parametrize(
