@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from seqweave.group import resolve
 from seqweave.launch import RankError
 from seqweave.ranks import peers
-from seqweave.ranks.agreement import agree, round_number, share
+from seqweave.ranks.agreement import agree, agree_later, round_number, share
 
 
 def _lengths(group):
@@ -188,3 +188,14 @@ def test_the_side_group_follows_the_groups_timeout(throwaway_ranks):
 
 def test_connecting_inherits_the_groups_timeout(throwaway_ranks):
     assert throwaway_ranks(2, group_timeout=3).run(_call_alone, timeout=60) == [0, 1]
+
+
+def _late_fields(group):
+    agree_later(group, "checksum", group.rank)
+    with pytest.raises(ValueError, match="disagree on checksum: 0 on rank 0, but 1 on rank 1"):
+        agree(group, "op", {})
+    return agree(group, "op", {}, [group.rank()])
+
+
+def test_a_late_field_joins_only_the_next_agreement(ranks):
+    assert ranks(2).run(_late_fields) == [[(0,), (1,)]] * 2

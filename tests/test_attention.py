@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ from attention_cases import (
 )
 from pools import BACKENDS
 from properties import for_all
+from seqweave.attention.accumulators import GradientSlab
+from seqweave.attention.coverage import Coverage
+from seqweave.plan.tiles import Region
+from seqweave_ops.layout import Block, Layout
 
 EDGES = sw.Pipeline(chunks=3, ahead=2, share_heads=True, first=2, last=2, parts=3)
 SCHEDULES = ["auto", 1, 3, EDGES]
@@ -114,6 +119,18 @@ def test_error_is_close_to_that_of_sdpa(ranks, dtype, chunks):
     ours = joined(case, ranks(4).run(run_on_rank, case), exact)
     for name in exact:
         assert (ours[name] - exact[name]).norm() <= 1.5 * (single[name] - exact[name]).norm(), name
+
+
+@pytest.mark.parametrize("terms", [3, 5])
+def test_a_sum_of_many_tiles_gradients_is_rounded_once(terms):
+    """bf16 holds 258, but rounds 256 + 1 to 256."""
+    layout = Layout([Block(range(1), range(1), range(1))], 1, (1, 1, 1), torch.bfloat16)
+    tiles = [Region(None, slice(0, 1), slice(0, 1), True) for _ in range(terms)]
+    coverage = Coverage(terms, frozenset({id(tiles[0])}), True)
+    slab = GradientSlab(SimpleNamespace(slab=layout, rows=1), coverage, coverage, "cpu")
+    for tile in tiles:
+        slab.add(1, tile, torch.full((1,) * 4, 256 if tile is tiles[0] else 1).bfloat16())
+    assert slab.finish()[1].item() == 255 + terms
 
 
 def under_autocast(group, case):

@@ -17,7 +17,7 @@ from attention_cases import Case, assert_matches, calls, check, dense_attention,
 from flash_stand_ins import check_with_stand_ins, with_stand_ins
 from properties import for_all
 from seqweave.attention.kernels import libraries, sdpa
-from seqweave.attention.kernels.base import Documents
+from seqweave.attention.kernels.base import Documents, KernelOptions
 from seqweave.attention.kernels.blockwise import Blockwise
 from seqweave.attention.kernels.key_masks import KeyMasked
 
@@ -134,6 +134,14 @@ def test_sage_adapter(ranks):
     options = {"kernel": "sage", "chunks": 2, "is_causal": True, "scale": 0.2}
     case = Case((4, 3), kv_heads=1, frozen=("q", "k", "v"), options=options)
     check_with_stand_ins(ranks(2), case, case.but(cu_seqlens=[0, 3, 7]))
+    # Centred keys give the same softmax, so only the keys themselves can show a missing copy.
+    q, k, v = case.whole_inputs().values()
+    with_stand_ins(
+        None,
+        [KernelOptions(0.2)],
+        lambda _, options: libraries.BY_NAME["sage"].forward(q, k, v, options),
+    )
+    assert torch.equal(k, case.whole_inputs()["k"])
     with pytest.raises(ValueError, match="'sage' does not support gradients"):
         with_stand_ins(None, [replace(case, sizes=(7,), frozen=())])
 

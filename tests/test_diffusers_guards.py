@@ -72,6 +72,11 @@ def _disagreements(group):
     models.assert_near(*(models.forward(m, inputs | too_few) for m in (model, reference)))
     with torch.set_grad_enabled(group.rank() == 0), pytest.raises(ValueError, match="grad mode"):
         model(**inputs)
+    with (
+        torch.autocast("cpu", enabled=group.rank() == 0),
+        pytest.raises(ValueError, match="disagree on autocast"),
+    ):
+        model(**inputs)
     model.x_embedder.requires_grad_(group.rank() == 0)
     with pytest.raises(ValueError, match="which parameters train"):
         model(**inputs)

@@ -14,6 +14,8 @@ import diffusers_pipelines as pipelines
 import seqweave as sw
 from diffusers_models import assert_near
 from diffusers_pipelines import STEPS, counting_samples, mesh_of, wan_transformer
+from seqweave.integrations.common import Split
+from seqweave.integrations.diffusers.noise import first_ranks_noise
 from seqweave.integrations.installed import split_of
 
 both_ways = pytest.mark.parametrize("shape", [(2,), (2, 1)], ids=["sequence", "guidance"])
@@ -183,3 +185,16 @@ def _modular(group, shape):
 @both_ways
 def test_modular_pipeline_with_guiders(ranks, shape):
     ranks(2).run(_modular, shape)
+
+
+def _noise_after_a_failure(group):
+    torch.manual_seed(0)
+    with pytest.raises(KeyError), first_ranks_noise(Split(group), torch.device("cpu")):
+        torch.rand(1 + group.rank())
+        raise KeyError
+    return torch.rand(3).tolist()
+
+
+def test_generators_stay_in_step_wherever_each_rank_fails(ranks):
+    first, second = ranks(2).run(_noise_after_a_failure)
+    assert first == second

@@ -142,3 +142,25 @@ def test_with_no_group_the_functions_only_reshape():
     same(mochi.all_to_all_collect_tokens(x, 2), x.view(2, 5, 3, 2, 4).permute(2, 0, 1, 3, 4))
     transposed = draw(1, 2, 3, 5, 4).transpose(1, 2)
     same(mochi.all_to_all_collect_heads(transposed), transposed.reshape(2, 5, 12))
+
+
+def local_shards(group):
+    # With 4 tokens on 3 ranks, `chunk` would leave the last rank out.
+    x, own = torch.arange(4), [[0, 1], [2], [3]][group.rank()]
+    assert mochi.local_shard(x.view(1, 1, 4)).tolist() == [[own]]
+    assert mochi.local_shard(x, 0).tolist() == own
+
+
+def test_local_shard_gives_the_first_ranks_the_spare_tokens(ranks):
+    ranks(3).run(with_group, local_shards)
+
+
+def gradient_of_a_gather(group):
+    x, upstream = torch.ones(2, requires_grad=True), torch.ones(4)
+    mochi.all_gather(x).backward(upstream)
+    x.grad.zero_()
+    assert upstream.tolist() == [1] * 4
+
+
+def test_a_gathers_gradient_shares_no_memory_with_the_whole(ranks):
+    ranks(2).run(with_group, gradient_of_a_gather)

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
 from benchmarks.census.compare import compare, gathers
+from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers import PLANS, Plan, SelfAttention, Shard
+from seqweave.integrations.general.plan import Call
 from seqweave.sharded.tensor import local
 
 models = pytest.importorskip("diffusers_models")
@@ -379,3 +381,19 @@ def _logged(group):
 
 def test_each_gather_is_logged(ranks):
     ranks(2).run(_logged)
+
+
+def _held_shapes(group):
+    arguments = {"per sample": torch.ones(2, 6), "per token": torch.ones(2, 6, 4)}
+    call = Call(nn.Identity(), arguments, Split(group).ranks)
+    for name in arguments:
+        Shard(name, ndim=3)(call)
+    return [
+        tuple(local(x).shape) if type(x) is not torch.Tensor else "whole"
+        for x in call.arguments.values()
+    ]
+
+
+def test_a_rule_cuts_only_inputs_with_enough_dimensions(ranks):
+    """No result would show it, since a plan is only a hint."""
+    assert ranks(2).run(_held_shapes) == [["whole", (2, 3, 4)]] * 2

@@ -45,6 +45,8 @@ def means(group):
     large = sw.global_mean(torch.tensor(60000.0).half(), 120000, group)
     assert large == 0.5 and large.dtype == torch.float16
     assert sw.global_mean(torch.tensor(3), 4, group, check=False) == 0.75
+    fine = torch.tensor(1 + 2.0**-40, dtype=torch.float64)  # float32 would round it to 1
+    assert sw.global_mean(fine, 1, group) == fine
     by_class = sw.global_mean(torch.tensor([1.0, 0.0]), torch.tensor([0.25, 0]), group)
     assert by_class.tolist() == [4, 0]
 

@@ -308,6 +308,15 @@ def test_a_key_head_travels_once_to_each_rank_that_needs_it(heads, kv_heads, ran
     assert sum(len(slab.kv_heads) * len(run) for slab in slabs for run in slab.rows) == copies * 96
 
 
+@pytest.mark.parametrize("ranks", [3, 4, 8])
+def test_in_each_part_the_ranks_read_from_different_peers(ranks):
+    shards = Sharding((5,) * ranks)
+    for rank in range(ranks):
+        parts = shards.parts((range(5 * ranks),), rank, ranks)
+        read = [{row // 5 for run in part for row in run} for part in parts]
+        assert read == [{(rank + turn) % ranks} for turn in range(ranks)]
+
+
 def test_transfers_start_before_the_attention_that_hides_them():
     steps = make_plan(problem(2, 64, 8), sw.Pipeline(chunks=4), 0, Native()).steps
 

@@ -2,9 +2,11 @@
 
 import itertools
 import weakref
-from contextlib import nullcontext
+from collections import OrderedDict
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import seqweave as sw
 from attention_cases import Case, calls, run_on_rank
 from properties import for_all
-from seqweave.attention.kernels import uploads
+from seqweave.attention import lossy_sums
+from seqweave.attention.kernels import sdpa, uploads
+from seqweave_ops import launcher
 from stand_in_gpu import Trace, assert_paired, launches, lone_rank, reading_as, record
 
 pytestmark = pytest.mark.stand_in
@@ -43,6 +47,7 @@ DIVISIONS = {
 }
 ORDERS = None, "zigzag", sw.Order([TOKENS // 16] * 16, [*range(8)] * 2)
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CUDNN_SECOND = [WITHOUT_CUDNN[0], SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN[1:]]
 
 
 @pytest.fixture
@@ -218,3 +223,63 @@ def test_backward_takes_other_kernels_for_rows_hidden_by_a_huge_bias(group):
     usual = warm_call(group, attn_mask=bias).backward
     with reading_as(1):
         assert warm_call(group, attn_mask=bias).backward.kernels != usual.kernels
+
+
+def test_a_backward_whose_answer_was_forgotten_takes_the_safe_kernels(monkeypatch):
+    monkeypatch.setattr(lossy_sums, "_KEPT", 1)
+    monkeypatch.setattr(lossy_sums, "_answers", OrderedDict())
+    with reading_as(0):
+        tickets = [lossy_sums.look_for([torch.zeros(4, device="cuda")]) for _ in range(2)]
+        assert [lossy_sums.were_found(ticket) for ticket in tickets] == [True, False]
+
+
+def test_a_table_is_uploaded_again_for_another_stream():
+    def copies():
+        with record() as trace:
+            uploads.uploaded(host, torch.device("cuda", 0))
+        return len(trace.of("copy"))
+
+    host = torch.arange(5)
+    assert [copies(), copies()] == [1, 0]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert [copies(), copies()] == [1, 0]
+
+
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        deterministic,
+        partial(sdpa_kernel, WITHOUT_CUDNN),
+        partial(sdpa_kernel, CUDNN_SECOND, set_priority=True),
+    ],
+    ids=["deterministic", "cuDNN off", "cuDNN second"],
+)
+def test_the_default_kernel_follows_a_setting_that_changes_after_a_call(setting):
+    def chosen():
+        device, needs = torch.device("cuda", 0), frozenset({"backward"})
+        return sdpa.default_kernel(device, torch.bfloat16, (128, 128), TOKENS, True, False, needs)
+
+    chosen()  # torch settles its own order of preference in its first choice.
+    assert chosen() is sdpa.MIXED
+    with setting():
+        assert chosen() is sdpa.FLASH
+    assert chosen() is sdpa.MIXED
+
+
+def test_the_launcher_keeps_kernels_of_one_form_apart(monkeypatch):
+    monkeypatch.setattr(launcher, "_compiled", {})
+    kernels = mock.MagicMock(), mock.MagicMock()
+    for kernel in kernels * 3:
+        launcher.launch(kernel, 1, (), "form", torch.device("cuda", 0))
+    for kernel in kernels:
+        search = kernel[(1,)]
+        assert (search.call_count, search.return_value[1, 1, 1].call_count) == (1, 2)

@@ -86,3 +86,16 @@ def test_only_wait_holds_the_stream_and_nothing_holds_the_host(name, dims):
             handle.wait()
     both = Trace(started + waited)
     assert started.in_flight() and not both.in_flight() and not both.of("sync")
+
+
+def test_a_second_stream_that_waits_also_waits_for_the_first():
+    with lone_rank() as group:
+        x, other = torch.empty(2, 16, 8, device="cuda"), torch.cuda.Stream()
+        with record() as trace:
+            handle = sw.all_gather_async(x, 1, group)
+            handle.wait()
+            with torch.cuda.stream(other):
+                handle.wait().neg()
+    reader = trace.of("kernel")[-1].stream
+    assert reader != 0 and any(call.is_transfer for call in trace)
+    assert not trace.in_flight(reader)
