@@ -167,9 +167,10 @@ def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
             assert read == {
                 (message, head, key, owner)
                 for message in plan.inbound
-                for head in message.slabs[rank].kv_heads
+                if message.slabs[rank].kv_heads
                 for owner in range(ranks)
                 for key in itertools.chain(*message.between(owner, rank))
+                for head in message.slabs[rank].kv_heads
             }
             transfers = (step for step in plan.steps if type(step) is not Attend)
             schedules.add(
