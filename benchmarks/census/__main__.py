@@ -1,22 +1,39 @@
 """Builds a library's models tiny, splits each, and compares it with one process.
 
-python -m benchmarks.census transformers vaes
+python -m benchmarks.census transformers vaes language
 """
 
 import argparse
 from collections import Counter
 from collections.abc import Iterable
 
-from benchmarks.census import diffusion
 from benchmarks.census.compare import Examine, Finding, on_rank
-from benchmarks.census.tiny_transformers import TRANSFORMERS, TRANSFORMERS_WITHOUT_BUILDER
-from benchmarks.census.tiny_vaes import VAES, VAES_WITHOUT_BUILDER
 from seqweave import launch
 
-KINDS: dict[str, tuple[Examine, Iterable[str], Iterable[str]]] = {
-    "transformers": (diffusion.transformer, TRANSFORMERS, TRANSFORMERS_WITHOUT_BUILDER),
-    "vaes": (diffusion.vae, VAES, VAES_WITHOUT_BUILDER),
-}
+Kind = tuple[Examine, Iterable[str], Iterable[str]]  # how to examine, what, and what is left out
+
+
+def _transformers() -> Kind:
+    from benchmarks.census import diffusion
+    from benchmarks.census import tiny_transformers as tiny
+
+    return diffusion.transformer, tiny.TRANSFORMERS, tiny.TRANSFORMERS_WITHOUT_BUILDER
+
+
+def _vaes() -> Kind:
+    from benchmarks.census import diffusion, tiny_vaes
+
+    return diffusion.vae, tiny_vaes.VAES, tiny_vaes.VAES_WITHOUT_BUILDER
+
+
+def _language() -> Kind:
+    from benchmarks.census import language
+
+    return language.causal_model, language.MODEL_TYPES, ()
+
+
+# Each imports its own library, so the other need not be installed.
+KINDS = {"transformers": _transformers, "vaes": _vaes, "language": _language}
 
 
 def main() -> None:
@@ -27,7 +44,7 @@ def main() -> None:
     arguments = parser.parse_args()
     faults, pool = 0, None
     for kind in arguments.kinds:
-        examine, names, unbuilt = KINDS[kind]
+        examine, names, unbuilt = KINDS[kind]()
         print(f"\n| Of {kind} | Result | Share | Gathers for, or reason |\n|---|---|---|---|")
         counts: Counter[str] = Counter()
         for name in sorted(n for n in names if any(part in n for part in arguments.only)):

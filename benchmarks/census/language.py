@@ -1,0 +1,39 @@
+"""The census of transformers' causal language models."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.distributed import ProcessGroup
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from benchmarks.census.compare import Finding, compare
+from benchmarks.census.language_sizes import VOCABULARY, build
+
+MODEL_TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+_TOKENS = 13  # No count of ranks divides it, and it is longer than any window.
+
+
+def causal_model(group: ProcessGroup, model_type: str) -> Finding:
+    transformers.logging.set_verbosity_error()
+    try:
+        model = build(model_type)
+        with torch.no_grad():
+            _losses(model)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:150]
+        return Finding("not built", detail=f"{type(error).__name__}: {reason}")
+    return compare(model, _losses, group)
+
+
+def _losses(model: nn.Module) -> list[Any]:
+    """Of a plain batch, and of one with a sample padded on each side."""
+    ids = torch.randint(3, VOCABULARY - 1, (2, _TOKENS))
+    real = torch.ones_like(ids)
+    real[0, :3] = real[1, -4:] = 0
+    # Kernels differ in what they give for padding, so it predicts nothing.
+    labels = ids.masked_fill((real == 0) | (real.roll(1, 1) == 0), -100)
+    plain = model(input_ids=ids, labels=ids, use_cache=False).loss
+    padded = model(input_ids=ids, attention_mask=real, labels=labels, use_cache=False).loss
+    return [torch.stack([plain, padded])]
