@@ -25,14 +25,13 @@ from language_models import (  # noqa: E402
     padded,
     token_ids,
 )
-from seqweave.integrations.transformers import decoder  # noqa: E402
+from seqweave.integrations.transformers import decoder, token_scores  # noqa: E402
 from seqweave.integrations.transformers.layout import Layout  # noqa: E402
 from stand_in_gpu import trusting_rehearsals  # noqa: E402
 
 # On 3 ranks of 5 tokens: a document over all ranks, ones shorter than a convolution, and an edge
 # that is a rank's too.
 DOCUMENTS = [2, 12, 1], [5, 4, 6]
-WITHOUT_ATTENTION = "mamba", "mamba2", "falcon_mamba"
 
 
 def twins(group, family, **changes):
@@ -61,11 +60,7 @@ def _family(group, family):
     for inputs in labelled(2, 17), padded():
         assert_same_step(model, reference, group, inputs)
     model.gradient_checkpointing_enable()
-    if family in WITHOUT_ATTENTION:
-        bare = model.backbone, reference.backbone
-        assert_documents_run_alone(*bare, group, DOCUMENTS, output="last_hidden_state")
-    else:
-        assert_documents_run_alone(model, reference, group, DOCUMENTS)
+    assert_documents_run_alone(model, reference, group, DOCUMENTS)
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
@@ -73,20 +68,27 @@ def test_plain_padded_packed_and_checkpointed(ranks, family):
     ranks(3).run(_family, family)
 
 
-def _documents_through_the_head(group):
-    for family in WITHOUT_ATTENTION:
-        model, reference = twins(group, family)
-        batch = packed(*DOCUMENTS)
-        bare = model.backbone(batch["input_ids"], position_ids=batch["position_ids"])[0]
-        if not torch.allclose(model(**batch | {"labels": None}).logits, model.lm_head(bare)):
-            return False
-        assert_documents_run_alone(model, reference, group, DOCUMENTS)
-    return True
+def _generation_and_scores(group):
+    for family in "qwen3_5_text", "mamba":
+        model, reference = (x.eval() for x in twins(group, family, use_cache=True))
+        prompts = {"input_ids": token_ids(2, 7), "max_new_tokens": 5, "output_logits": True}
+        ours, theirs = (
+            x.generate(**prompts, return_dict_in_generate=True) for x in (model, reference)
+        )
+        assert torch.equal(ours.sequences, theirs.sequences)
+        assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+        ids, targets = token_ids(2, 11), token_ids(2, 11, seed=1)
+        ours = token_scores(model, targets, input_ids=ids, slice_tokens=4).log_probs
+        theirs = -F.cross_entropy(reference(ids).logits.mT, targets, reduction="none")
+        assert_close(ours, theirs)
+        (ours.sum() + theirs.sum()).backward()
+        sw.average_grads(model, group)
+        assert_same_gradients(model, reference)
 
 
-@pytest.mark.xfail(strict=True, reason="Head does not yet fill in Request.head_inputs")
-def test_documents_reach_a_decoder_whose_head_drops_them(ranks):
-    assert all(ranks(3).run(_documents_through_the_head))
+def test_cached_generation_and_token_scores(ranks):
+    ranks(3).run(_generation_and_scores)
 
 
 def _orders(group):

@@ -1,5 +1,7 @@
 """What would be wrong when split is refused with the reason, on every rank."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -19,11 +21,7 @@ from language_models import (  # noqa: E402
 
 ARCHITECTURES = [
     ("minimax", {"num_local_experts": 2}, "layers of type linear_attention"),
-    ("llama4_text", {"intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked attention"),
     ("bloom", {}, "attention code of its own"),
-    ("gemma2", {"attn_logit_softcapping": 50.0}, "soft-caps"),
-    ("gemma", {"use_bidirectional_attention": True}, "not causal"),
-    ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ("doge", {}, "failed on 8 tokens with seqweave's attention and masks"),
 ]
 
@@ -62,13 +60,24 @@ def test_mixing_that_no_config_shows(ranks):
     ranks(2).run(_hidden_mixing)
 
 
+def _counting_from_three(forward, input_ids, position_ids=None, **inputs):
+    if position_ids is None:
+        position_ids = torch.arange(input_ids.shape[1])[None] + 3
+    return forward(input_ids, position_ids=position_ids, **inputs)
+
+
 def _own_conventions(group):
-    model, reference = pair(group, "opt", ffn_dim=8, word_embed_proj_dim=24, dropout=0.0)
+    model, reference = (tiny("gpt2").eval() for _ in range(2))
+    for each in model, reference:
+        each.transformer.forward = partial(_counting_from_three, each.transformer.forward)
+    inputs = labelled(1, 9)
     with pytest.raises(ValueError, match="pass position_ids"):
-        model(**padded())
-    inputs = padded()
-    inputs["position_ids"] = inputs["attention_mask"].cumsum(1) * inputs["attention_mask"] - 1
-    assert_same_step(model, reference, group, inputs, padded())
+        sw.parallelize(model, group)(**inputs)
+    assert_same_step(model, reference, group, inputs | {"position_ids": torch.arange(9)[None]})
+
+    model = sw.parallelize(tiny("gemma", use_bidirectional_attention=True), group)
+    with pytest.raises(ValueError, match="its mask says otherwise"):
+        model(**inputs)
 
     model, reference = pair(group)
     model.loss_function = lambda logits, **_: logits.square().mean()
@@ -97,14 +106,11 @@ def _bad_calls(group):
         ({"attention_mask": torch.ones(1, 1, 6, 6)}, "attention_mask must be"),
         (packed([2, 4]) | {"attention_mask": torch.ones(1, 6)}, "Leave the mask out"),
         ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, "cu_seq_lens_q must"),
-        ({"is_causal": False}, "not causal"),
         ({"temperature": 2.0}, "unknown meaning: temperature"),
         ({"position_bias": torch.ones(1, 3, 6, 6)}, "its input position_bias"),
     ):
         with pytest.raises(ValueError, match=reason):
             model(**good | change)
-    with pytest.raises(ValueError, match="no key/value cache"):
-        model.generate(good["input_ids"], max_new_tokens=2, use_cache=True)
     assert_same_step(model, reference, group, good)  # The group is still usable.
 
 

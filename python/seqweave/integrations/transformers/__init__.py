@@ -1,10 +1,11 @@
-"""`parallelize` for transformers' causal language models.
+"""`parallelize` for transformers' language models.
 
     Head      labels, loss and logits_to_keep of a model with a language-model head
     Decoder   whole inputs in, this rank's tokens through the embedding and the layers
     Layout    which rank holds which tokens of one batch
     Generate  generate(), with one random stream for the group, and unsplit if it uses a cache
-    Tokens    what one forward's layers must know of the whole batch; it travels as their mask
+    Tokens    what one forward's layers must know of the whole batch
+    Mask      those Tokens, and which of them a query sees; it travels as the layers' mask
 
 Whatever lies outside the head and the decoder, such as a vision tower or a classifier, runs
 whole on every rank.
@@ -16,8 +17,12 @@ import torch
 from torch import nn
 
 from seqweave.integrations.common import Split
-from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
-from seqweave.integrations.transformers.decoder import Decoder
+from seqweave.integrations.transformers.architecture import (
+    find_decoder,
+    find_outer_models,
+    has_language_head,
+)
+from seqweave.integrations.transformers.decoder import Decoder, Outer
 from seqweave.integrations.transformers.generation import Generate
 from seqweave.integrations.transformers.head import Head
 from seqweave.integrations.transformers.patch import Whole
@@ -31,6 +36,8 @@ __all__ = ["TokenScores", "install", "share_samples", "token_scores"]
 def install(model: Any, split: Split) -> None:
     outermost: Decoder | Head
     outermost = decoder = Decoder(find_decoder(model), split)
+    for outer in find_outer_models(model, decoder.module):
+        Outer(outer, decoder)
     if has_language_head(model):
         outermost = Head(model, decoder)
         Generate(model, split)

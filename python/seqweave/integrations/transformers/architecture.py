@@ -9,7 +9,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from seqweave.integrations.transformers.scans import calls_of
 
-_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
+_LAYER_TYPES = {
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "indexed_attention",
+    "moe",
+    "mlp",
+}
 _MIXER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _FIXED_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional"}
 
@@ -45,6 +52,18 @@ def find_decoder(model: Any) -> nn.Module:
     return decoder
 
 
+def find_outer_models(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
+    """Those that hold the decoder beside other towers."""
+    return [
+        part
+        for part in model.modules()
+        if isinstance(part, PreTrainedModel)
+        and part.config.get_text_config() is not part.config
+        and part is not decoder
+        and decoder in part.modules()
+    ]
+
+
 def length_dependent_ropes(decoder: nn.Module) -> list[nn.Module]:
     """The rotary embeddings whose frequencies follow the largest position that they are given."""
 
@@ -64,8 +83,6 @@ def _obstacle(decoder: Any) -> str | None:
     mixers = find_mixers(decoder)
     known = _LAYER_TYPES | _MIXER_TYPES if mixers else _LAYER_TYPES
     layer_types = set(getattr(config, "layer_types", None) or ()) - known
-    if "chunked_attention" in layer_types:
-        return "it has chunked attention"
     if layer_types:
         return (
             f"it has layers of type {', '.join(sorted(layer_types))}. They mix tokens in ways "
@@ -77,8 +94,6 @@ def _obstacle(decoder: Any) -> str | None:
             return f"{name} is a recurrent or convolution layer, which would stop at a rank's edge"
         if isinstance(module, GradientCheckpointingLayer) and length_dependent_ropes(module):
             return f"{name} has a rotary embedding of its own, which depends on the length"
-        if getattr(module, "attn_temperature_tuning", False):
-            return f"{name} scales queries by their index, and would count from each rank's first"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
     if not decoder._can_set_attn_implementation():

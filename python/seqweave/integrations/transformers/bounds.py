@@ -15,12 +15,9 @@ class Bound(NamedTuple):
     allowed: range
 
 
-def embedding_bounds(decoder: Any, inputs: Inputs, length: int) -> Iterator[Bound]:
+def embedding_bounds(decoder: Any, inputs: Inputs) -> Iterator[Bound]:
     """What each of the decoder's tables can look up."""
     words = set(decoder.get_input_embeddings().modules())
-    given = dict(inputs)
-    if given.get("position_ids") is None:
-        given["position_ids"] = torch.tensor([0, length - 1], device="cpu")
     for path, table in decoder.named_modules():
         if not isinstance(table, nn.Embedding):
             continue
@@ -32,9 +29,9 @@ def embedding_bounds(decoder: Any, inputs: Inputs, length: int) -> Iterator[Boun
             name = "position_ids"
         else:
             continue
-        if given.get(name) is not None:
+        if inputs.get(name) is not None:
             offset = getattr(table, "offset", 0)
-            yield Bound(name, given[name], range(-offset, table.num_embeddings - offset))
+            yield Bound(name, inputs[name], range(-offset, table.num_embeddings - offset))
 
 
 def check_bounds(bounds: list[Bound]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -17,9 +17,17 @@ from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal
 from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
 from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
-from seqweave.integrations.transformers.interfaces import ConfigView
-from seqweave.integrations.transformers.layout import Layout, choose_layout
-from seqweave.integrations.transformers.mixers import handing_down, patch_mixers
+from seqweave.integrations.transformers.indexed import IndexedForward, making_index_masks
+from seqweave.integrations.transformers.inputs import (
+    PACKING,
+    check_inputs,
+    check_length,
+    own_inputs,
+)
+from seqweave.integrations.transformers.interfaces import ConfigView, OuterView
+from seqweave.integrations.transformers.layout import Boundaries, Layout, choose_layout
+from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline, outlines_in
+from seqweave.integrations.transformers.mixers import MixerForward, handing_down
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -28,9 +36,9 @@ from seqweave.integrations.transformers.patch import (
     refuse_cache,
     tokens_or_embeddings,
 )
+from seqweave.integrations.transformers.temperature import TunedForward
 from seqweave.integrations.transformers.tokens import (
     Attend,
-    Boundaries,
     Tokens,
     mixer_documents,
     read_batch,
@@ -39,26 +47,12 @@ from seqweave.integrations.transformers.tokens import (
 from seqweave.randomness import rank_stream
 from seqweave.recurrent import scan
 
-# The dimension along which an input has one entry a token.
-_TOKEN_DIMS = {
-    "input_ids": 1,
-    "inputs_embeds": 1,
-    "attention_mask": 1,
-    "token_type_ids": 1,
-    "per_layer_inputs": 1,
-    "position_ids": -1,
-}
-# These describe the whole batch's documents, so the layers must not take them for a shard's.
-_PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-_FOR_THE_HEAD = {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
-_CHECKED_ELSEWHERE = {"attention_mask", *_PACKING, *_FOR_THE_HEAD}
-
 
 class Request(NamedTuple):
     """What a head, which has already compared the ranks' inputs, asks of the decoder."""
 
     keep_split: Layout | None = None  # split like this, and leave the last hidden state so
-    alone: bool = False  # run without the other ranks
+    alone: bool = False  # rehearse, without the other ranks
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
     use_cache: bool | None = None  # as the head's caller gave it
     scope: ExitStack | None = None  # where to keep this rank's random stream, if the head needs it
@@ -69,11 +63,13 @@ class Decoder(Forward):
     def __init__(self, module: Any, split: Split) -> None:
         super().__init__(module, split)
         self.request: Request | None = None
-        self.masks_read_positions = False
-        # These two are set during a forward, and read only outside the checkpointed layers.
-        self.tokens: Tokens | None = None
-        self.positions: Tensor | None = None
-        script = partial(rehearsal.rehearse_decoder, module, self._run_with)
+        self.masks = MaskMaker()
+        # Gemma 4 would run its last layers on only the last of the tokens that it sees.
+        self.trims_tokens = "logits_to_keep" in self.signature.parameters
+        self.positions: Tensor | None = None  # the whole batch's, during a split forward
+        script = partial(
+            rehearsal.rehearse_decoder, module, partial(self._run_with, rehearses=True)
+        )
         self._rehearsal = rehearsal.Rehearsal(module, script)
         kernel = named_kernel(split.options["kernel"])
         self._takes_masks = kernel is None or "mask" in kernel.abilities
@@ -82,7 +78,7 @@ class Decoder(Forward):
         self._models = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
         for part in module.modules():
             if isinstance(vars(part).get("config"), PreTrainedConfig) and part not in self._models:
-                split.set_attribute(part, "config", ConfigView(part.config, self))
+                split.set_attribute(part, "config", ConfigView(part.config, self.masks))
         for rope in length_dependent_ropes(module):
             _Rope(rope, self)
 
@@ -94,7 +90,7 @@ class Decoder(Forward):
         """For these inputs, which may be a head's."""
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         if isinstance(inputs.get("position_ids"), Tensor):
-            _check_length("position_ids", inputs["position_ids"], length)
+            check_length("position_ids", inputs["position_ids"], length)
         layers = self._rehearsal.finding(batch).layers
         return choose_layout(
             self.split, self.module.config, layers, length, lambda: self._read(inputs)[1]
@@ -107,15 +103,17 @@ class Decoder(Forward):
             return self._run(inputs, Request())
 
     def _run(self, inputs: Inputs, request: Request) -> Any:
+        given = inputs.get("attention_mask")
+        if outlines := outlines_in(given):
+            inputs = inputs | {"attention_mask": outlines[0].real}
+        run = partial(self._run_with, outlines=given if outlines else None, rehearses=request.alone)
         batch, length = self._check(inputs, request)
         layout = request.keep_split
         if layout is not None and (passed := sum(layout.sizes)) != length:
             refuse(self.module, f"it was given {length} tokens for the {passed} passed")
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
         if request.alone or length < self.split.size:
-            output = self._run_with(
-                inputs, partial(attention, group=None), partial(scan, group=None)
-            )
+            output = run(inputs, partial(attention, group=None), partial(scan, group=None))
             return as_asked(output, inputs, self.module)
 
         layout = layout or self.layout(inputs)
@@ -126,9 +124,10 @@ class Decoder(Forward):
         with ExitStack() as scope:
             if request.scope is not None or drawing(self.module)[0]:
                 (request.scope or scope).enter_context(rank_stream(self.split.rank))
-            output = self._run_with(inputs, attend, split_scan, layout)
+            output = run(inputs, attend, split_scan, layout)
         for name, value in list(output.items()):
-            if name != "last_hidden_state" or request.keep_split is None:
+            stays_split = name == "last_hidden_state" and request.keep_split is not None
+            if not stays_split and not (name == "pooler_output" and hasattr(self.module, "pooler")):
                 output[name] = self._gathered(name, value, batch, layout)
         return as_asked(output, inputs, self.module)
 
@@ -138,36 +137,42 @@ class Decoder(Forward):
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         self.rehearse(batch)
-        counts_from_zero = self._rehearsal.finding(batch).counts_from_zero
+        self._rehearsal.finding(batch)
         if inputs.get("output_attentions") or self.module.config.output_attentions:
             raise ValueError("output_attentions: a parallelized model never forms those weights")
-        for name, value in inputs.items():
-            if not isinstance(value, Tensor) or name in _CHECKED_ELSEWHERE:
-                continue
-            if name not in _TOKEN_DIMS:
-                refuse(self.module, f"it is not known how its input {name} divides among tokens")
-            _check_length(name, value, length)
-        if inputs.get("position_ids") is None and not counts_from_zero:
-            raise ValueError(
-                f"{type(self.module).__name__} works out positions in a way of its own, "
-                "which needs the whole sequence: pass position_ids"
-            )
+        check_inputs(self.module, inputs, length)
+        inputs = inputs | {"position_ids": self._positions(inputs)}
         if any(part.training and vars(part).get("layerdrop") for part in self._models):
             refuse(self.module, "with layerdrop, ranks would skip different layers. Set it to 0")
         if self.split.check:
-            check_bounds([*embedding_bounds(self.module, inputs, length), *request.bounds])
+            check_bounds([*embedding_bounds(self.module, inputs), *request.bounds])
         return batch, length
 
+    @torch._disable_dynamo
+    def _positions(self, inputs: Inputs) -> Tensor:
+        if inputs.get("position_ids") is not None:
+            return inputs["position_ids"]
+        numbering = self._rehearsal.finding(len(tokens_or_embeddings(inputs))).numbering
+        if numbering is None:
+            refuse(self.module, "it works out positions in a way of its own: pass position_ids")
+        return numbering(self.module, inputs)
+
     @torch._disable_dynamo  # It branches on the batch's values.
-    def _read(self, inputs: Inputs) -> tuple[Tensor | None, Boundaries | None]:
+    def _read(
+        self, inputs: Inputs, outlines: object = None
+    ) -> tuple[Tensor | None, Boundaries | None]:
         use_cache = self.request.use_cache if self.request else inputs.get("use_cache")
-        at_gaps = self.masks_read_positions and splits_at_gaps(self.module, use_cache)
+        reads_positions = self.masks.reads_positions
+        if outlines is not None:  # They were built before any cache.
+            reads_positions = any(x.sight.reads_positions for x in outlines_in(outlines))
+            use_cache = False
+        at_gaps = reads_positions and splits_at_gaps(self.module, use_cache)
         return read_batch(inputs, self._takes_masks, at_gaps)
 
     @torch._disable_dynamo
     def _mixer_documents(self, inputs: Inputs) -> Boundaries | None:
         given = (self.request and self.request.head_inputs) or {}
-        withheld = {x: given.get(x) for x in (*_PACKING, "position_ids") if inputs.get(x) is None}
+        withheld = {x: given.get(x) for x in (*PACKING, "position_ids") if inputs.get(x) is None}
         return mixer_documents(inputs | withheld)
 
     def _run_with(
@@ -176,36 +181,47 @@ class Decoder(Forward):
         attend: Attend,
         scan: Callable[..., Tensor],
         layout: Layout | None = None,
+        outlines: Outline | dict[str, Outline] | None = None,
+        rehearses: bool = False,
     ) -> ModelOutput:
         """Run the module on this rank's tokens in `layout`, or on all of them."""
-        given = tokens_or_embeddings(inputs)
-        length = given.shape[1]
-        tokens = Tokens(*self._read(inputs), attend)
-        local = {name: x for name, x in inputs.items() if name not in _PACKING}
-        positions = None
-        if layout is not None:
-            if local.get("position_ids") is None:
-                local["position_ids"] = torch.arange(length, device=given.device)[None]
-            positions = local["position_ids"]
-            for name, dim in _TOKEN_DIMS.items():
-                if local.get(name) is not None:
-                    local[name] = layout.own(local[name], dim)
-        with (
-            holding(self, "tokens", tokens),
-            holding(self, "positions", positions),
-            ExitStack() as stack,
-        ):
+        batch, length = tokens_or_embeddings(inputs).shape[:2]
+        as_given = inputs.get("attention_mask"), inputs.get("position_ids")
+        real, boundaries = self._read(inputs, outlines)
+        tokens = Tokens(batch, length, real, boundaries, *as_given, attend, layout, rehearses)
+        local = {name: x for name, x in inputs.items() if name not in PACKING}
+        if self.trims_tokens:  # It leaves them all for the head if this is not a number.
+            local["logits_to_keep"] = slice(None)
+        with ExitStack() as stack:
+            if layout is not None:
+                positions = self._positions(inputs)
+                local = own_inputs(local | {"position_ids": positions}, layout)
+                stack.enter_context(holding(self, "positions", positions))
+                self._adapt_ends(stack, layout)
+            if isinstance(outlines, dict):
+                local["attention_mask"] = {k: Mask(tokens, x.sight) for k, x in outlines.items()}
+            else:
+                stack.enter_context(holding(self.masks, "given", outlines))
+            stack.enter_context(holding(self.masks, "tokens", tokens))
             for part in self._models:
-                stack.enter_context(holding(part, "config", ConfigView(part.config, self)))
-            embedding = self.module.get_input_embeddings()
-            if layout is not None and (alpha := getattr(embedding, "neftune_noise_alpha", None)):
-                # NEFTune divides its noise by the root of the length that it sees.
-                alpha = alpha * (layout.sizes[self.split.rank] / length) ** 0.5
-                stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
-            if patch_mixers(self.module, self.split):
+                stack.enter_context(holding(part, "config", ConfigView(part.config, self.masks)))
+            TunedForward.patch(self.module, self.split)
+            if IndexedForward.patch(self.module, self.split):
+                stack.enter_context(making_index_masks(self.module, tokens))
+            if MixerForward.patch(self.module, self.split):
                 scan = partial(scan, cu_seqlens=self._mixer_documents(inputs))
                 local = stack.enter_context(handing_down(self.module, local, scan))
-            return self.__wrapped__(**local | {"use_cache": False, "return_dict": True})
+            return self.original(**local | {"use_cache": False, "return_dict": True})
+
+    def _adapt_ends(self, stack: ExitStack, layout: Layout) -> None:
+        """For what comes before and after the layers."""
+        embedding = self.module.get_input_embeddings()
+        if alpha := getattr(embedding, "neftune_noise_alpha", None):
+            # NEFTune divides its noise by the root of the length that it sees.
+            alpha = alpha * (layout.sizes[self.split.rank] / sum(layout.sizes)) ** 0.5
+            stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
+        if (pooler := getattr(self.module, "pooler", None)) is not None:
+            stack.enter_context(pooler.register_forward_pre_hook(partial(_pool_whole, layout)))
 
     def _gathered(self, name: str, value: Any, batch: int, layout: Layout) -> Any:
         if isinstance(value, tuple | list):
@@ -217,26 +233,40 @@ class Decoder(Forward):
         return layout.whole(value, value.dim() - 2 if name == "hidden_states" else 1)
 
 
-def _check_length(name: str, value: Tensor, length: int) -> None:
-    if value.dim() < 2 or value.shape[_TOKEN_DIMS[name]] != length:
-        raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
+def _pool_whole(layout: Layout, pooler: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    if len(args) != 1 or args[0].dim() != 3:
+        refuse(pooler, "this pooler is given a rank's first token, not the hidden states")
+    return layout.whole(args[0], 1)
 
 
 class _Rope(Forward):
     """Shows a rotary embedding the batch's largest position, as one more token."""
 
     def __init__(self, module: Any, decoder: Decoder) -> None:
-        super().__init__(module, decoder.split)
+        super().__init__(module, decoder.split, decoder.module)
         self._decoder = decoder
 
     def run(self, inputs: Inputs) -> Any:
         own, whole = inputs["position_ids"], self._decoder.positions
         if whole is None:
-            return self.__wrapped__(**inputs)
+            return self.original(**inputs)
         if whole.dim() == 3:  # RoPE gets only the last three axes.
             whole = whole[-3:]
         largest = whole.max().to(own).expand(*own.shape[:-1], 1)
-        tables = self.__wrapped__(**inputs | {"position_ids": torch.cat([own, largest], -1)})
+        tables = self.original(**inputs | {"position_ids": torch.cat([own, largest], -1)})
         if isinstance(tables, Tensor):
             return tables[..., :-1, :]
         return tuple(table[..., :-1, :] for table in tables)
+
+
+class Outer(Forward):
+    """A multimodal model round the decoder, which may build the decoder's masks."""
+
+    def __init__(self, module: Any, decoder: Decoder) -> None:
+        super().__init__(module, decoder.split, decoder.module)
+        self._masks = decoder.masks
+
+    def call(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        view = OuterView(self.module.config, self._masks)
+        with holding(self.module, "config", view), holding(self._masks, "is_outside", True):
+            return self.original(*args, **kwargs)

@@ -55,7 +55,9 @@ class Head(Forward):
         super().__init__(module, decoder.split)
         self.whole_logits = False  # return them beside the loss, as Trainer's metrics need
         self._decoder = decoder
-        self._takes_indices = "logits_to_keep" in inspect.signature(module.forward).parameters
+        # Gemma 4's head takes a rank's tokens for ones that its decoder has already picked.
+        takes_indices = "logits_to_keep" in inspect.signature(module.forward).parameters
+        self._takes_indices = takes_indices and not decoder.trims_tokens
         script = partial(rehearsal.rehearse_head, module, decoder.module, self._run_alone)
         self._rehearsal = rehearsal.Rehearsal(module, script)
         self._loss_adds_up = False
@@ -110,7 +112,7 @@ class Head(Forward):
         with ExitStack() as scope:
             request = request._replace(scope=scope if draws_on_shards else None)
             scope.enter_context(holding(self._decoder, "request", request))
-            output: ModelOutput = self.__wrapped__(
+            output: ModelOutput = self.original(
                 **inputs | {"use_cache": False, "return_dict": True}
             )
         return output

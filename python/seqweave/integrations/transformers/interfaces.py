@@ -1,19 +1,17 @@
 """The attention and mask functions that transformers calls, and the config that selects them."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.indexed import IndexMask
+from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline
 from seqweave.integrations.transformers.patch import is_unsplit
-from seqweave.integrations.transformers.tokens import Tokens
-
-if TYPE_CHECKING:
-    from seqweave.integrations.transformers.decoder import Decoder
+from seqweave.integrations.transformers.sight import sight_of
 
 NAME = "seqweave"
 
@@ -21,9 +19,11 @@ NAME = "seqweave"
 _IGNORED = frozenset(
     {
         "cache_position",
+        "deterministic",
         "ignore_index",
         "labels",
         "logits_to_keep",
+        "mm_token_type_ids",
         "num_items_in_batch",
         "output_attentions",
         "output_hidden_states",
@@ -37,8 +37,6 @@ _IGNORED = frozenset(
         "use_cache",
     }
 )
-# Tokens reads documents from the whole batch, so the rules that one shard suggests are passed over.
-_DOCUMENT_RULE = "packed_sequence_mask_function"
 
 
 class ConfigView:
@@ -47,12 +45,16 @@ class ConfigView:
     The config itself never changes, so it can be saved, and shared with other models.
     """
 
-    def __init__(self, config: object, decoder: "Decoder") -> None:
-        vars(self).update(_config=config, seqweave_decoder=decoder)
+    def __init__(self, config: object, masks: MaskMaker) -> None:
+        vars(self).update(_config=config, seqweave_masks=masks)
 
     @property
     def _attn_implementation(self) -> Any:
         return self._config._attn_implementation if is_unsplit() else NAME
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        text = self._config.get_text_config(*args, **kwargs)
+        return self if text is self._config else text
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_config":  # asked of a copy that is still empty
@@ -70,45 +72,30 @@ class ConfigView:
         return repr(self._config)
 
 
-class Mask:
-    """Goes to the layers as their attention mask, so a checkpointed layer reruns with its own."""
+class OuterView(ConfigView):
+    """The config of a model round the decoder. Only masks for the text config become ours."""
 
-    def __init__(self, tokens: Tokens, window: int | None, other_rules: list[str]) -> None:
-        self.tokens = tokens
-        self.window = window
-        self.other_rules = other_rules  # Models also build masks that none of their layers uses.
+    @property
+    def _attn_implementation(self) -> Any:
+        return self._config._attn_implementation
+
+    @property
+    def text_config(self) -> ConfigView:
+        return ConfigView(self._config.text_config, self.seqweave_masks)
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> ConfigView:
+        return ConfigView(self._config.get_text_config(*args, **kwargs), self.seqweave_masks)
 
 
 @torch._disable_dynamo
-def make_mask(*, config: ConfigView, mask_function: Callable[..., Any], **_: Any) -> Mask:
-    decoder = config.seqweave_decoder
-    tokens = decoder.tokens
-    if tokens is None:
-        raise RuntimeError("the layers of a parallelized model run only through its forward")
-    rules = list(_rules(mask_function))
-    if any(name == _DOCUMENT_RULE for name, _ in rules):
-        decoder.masks_read_positions = True  # The rehearsal's reversed tokens show it, if so.
-    windows = [free["sliding_window"] for name, free in rules if name == "sliding_window_overlay"]
-    known = {"causal_mask_function", "sliding_window_overlay", _DOCUMENT_RULE}
-    return Mask(
-        tokens, min(windows, default=None), [name for name, _ in rules if name not in known]
-    )
-
-
-def _rules(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and the captured values of each rule that a key must pass."""
-    if getattr(function, "__module__", None) != "transformers.masking_utils":
-        yield repr(getattr(function, "__qualname__", function)), {}
-        return
-    name = function.__qualname__.partition(".")[0]
-    captured = dict(inspect.getclosurevars(function).nonlocals)
-    if name == "and_masks":
-        for part in captured["mask_functions"]:
-            yield from _rules(part)
-    elif name == "remap_positions_for_packed_sequence":
-        yield from _rules(captured["mask_function"])
-    else:
-        yield name, captured
+def make_mask(
+    *,
+    config: ConfigView,
+    mask_function: Callable[..., Any],
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Mask | Outline:
+    return config.seqweave_masks.make(sight_of(mask_function), attention_mask)
 
 
 def attend(
@@ -122,24 +109,36 @@ def attend(
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,
     softcap: float | None = None,
+    indices: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """transformers gives [B, H, s, D] and takes [B, s, H, D]."""
-    if not isinstance(attention_mask, Mask):
+    mask = attention_mask
+    if not isinstance(mask, Mask):
         refuse(module, "its mask does not come from transformers' AttentionMaskInterface")
+    if (
+        mask.sight.unknown
+    ):  # Only now, since models also build masks that none of their layers uses.
+        refuse(module, f"its mask has rules of its own ({', '.join(mask.sight.unknown)})")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    if attention_mask.other_rules or not is_causal:
-        rules = ", ".join(attention_mask.other_rules) or "is_causal=False"
-        refuse(module, f"its attention is not causal with at most a sliding window ({rules})")
-    if softcap is not None:
-        refuse(module, "it soft-caps the attention logits, which seqweave's attention cannot do")
+    # A rehearsal has no spans, and with those one process always goes by the mask.
+    is_ambiguous = mask.sight.spans is None and bool(is_causal) != mask.sight.is_causal
+    if is_ambiguous and not mask.tokens.is_rehearsal:
+        refuse(
+            module,
+            f"it has is_causal={is_causal}, but its mask says otherwise. One process follows "
+            "either, depending on its kernel and the padding",
+        )
     if unknown := [name for name, x in keywords.items() if x is not None and name not in _IGNORED]:
         refuse(module, f"its attention got keywords of unknown meaning: {', '.join(unknown)}")
-    window = None if attention_mask.window is None else (attention_mask.window - 1, 0)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    options = {"scale": scaling, "dropout_p": dropout, "window": window, "sinks": s_aux}
-    return attention_mask.tokens.attend(q, k, v, **options), None
+    options = {"scale": scaling, "dropout_p": dropout, "sinks": s_aux, "softcap": softcap}
+    if indices is None and not isinstance(mask, IndexMask):
+        return mask.attend(q, k, v, **options), None
+    if indices is None or not isinstance(mask, IndexMask) or not mask.has_all_keys:
+        refuse(module, "its indexer picks keys in a way of its own, from one rank's tokens")
+    return mask.attend_to(indices, q, k, v, **options), None
 
 
 AttentionInterface.register(NAME, attend)

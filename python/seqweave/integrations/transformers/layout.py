@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from torch.distributed import ProcessGroup
 from seqweave.attention.kernel_choice import named_kernel
 from seqweave.collectives import all_gather, shard
 from seqweave.integrations.common import Split
-from seqweave.integrations.transformers.tokens import Boundaries
 from seqweave.plan.orders import Order, held_sizes, order_for
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline
+
+Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
 
 _SHORTEST_SHARD = 64  # Below a kernel's tile, more pieces cost more than balance saves.
 # A rough price, in pairs, of a token's norms, rotations, activations and copies in one layer. They
@@ -31,6 +33,7 @@ class Layer(NamedTuple):
     kv_heads: int
     width: int  # of a key head and a value head together
     low: int | None  # as Pattern's
+    high: int | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,17 @@ class Layout:
         sizes = held_sizes(order, sum(order.lengths), group.size())
         return Layout(group, sizes, None if list(order.owners) == sorted(order.owners) else order)
 
+    @property
+    def pieces(self) -> Order:
+        return self.order or Order(self.sizes, tuple(range(len(self.sizes))))
+
+    @property
+    def runs(self) -> list[range]:
+        """This rank's tokens."""
+        runs = starmap(range, pairwise(accumulate(self.pieces.lengths, initial=0)))
+        owned = zip(runs, self.pieces.owners, strict=True)
+        return [run for run, owner in owned if run and owner == self.group.rank()]
+
     @torch._disable_dynamo
     def own(self, x: Tensor, dim: int) -> Tensor:
         own = shard(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
@@ -58,7 +72,7 @@ class Layout:
     @torch._disable_dynamo
     def select(self, tokens: Tensor) -> tuple[Tensor, "Layout"]:
         """Where this rank holds its part of the sorted `tokens`, and the layout of just those."""
-        order = self.order or Order(self.sizes, tuple(range(len(self.sizes))))
+        order = self.pieces
         owners, lengths = torch.tensor([order.owners, order.lengths], device="cpu")
         owners, rank = owners.repeat_interleave(lengths), self.group.rank()
         places, holders = (owners == rank).cumsum(0) - 1, owners[tokens]
@@ -109,8 +123,8 @@ def _balanced(
     token_cost: float,
 ) -> Order:
     patterns = {
-        Pattern(length, length, low, 0, documents): in_layers * in_samples
-        for low, in_layers in Counter(layer.low for layer in layers).items()
+        Pattern(length, length, low, high, documents): in_layers * in_samples
+        for (low, high), in_layers in Counter((x.low, x.high) for x in layers).items()
         for documents, in_samples in Counter(boundaries or [None]).items()
     }
     return order_for(patterns, ranks, token_cost)

@@ -1,7 +1,5 @@
 """Recurrent and convolution layers, which are known by the functions that they call."""
 
-import inspect
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqweave.integrations.common import Split
-from seqweave.integrations.transformers.architecture import find_mixers, refuse
-from seqweave.integrations.transformers.patch import Inputs
-from seqweave.integrations.transformers.rerouting import Route, rerouted
+from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.patch import Inputs, LayerForward
+from seqweave.integrations.transformers.rerouting import Route, rerouted, source_of
 from seqweave.integrations.transformers.scans import FUSED, SPLIT, Scan, calls_of
 
 _MASK_BUILDER = "create_recurrent_attention_mask"
@@ -27,43 +24,27 @@ class MixerMask:
         self.scan = scan
 
 
-@torch._disable_dynamo
-def patch_mixers(decoder: nn.Module, split: Split) -> bool:
-    """Tell whether there are any. Every forward asks, since `kernelize` removes these patches."""
-    mixers = find_mixers(decoder)
-    for mixer in mixers:
-        if not isinstance(inspect.unwrap(mixer.forward, stop=_is_patch), _MixerForward):
-            split.set_attribute(mixer, "forward", _MixerForward(mixer))
-    return bool(mixers)
-
-
 @contextmanager
 def handing_down(decoder: nn.Module, inputs: Inputs, scan: Scan) -> Iterator[Inputs]:
     """Gives the inputs with which the decoder, in this block, passes `scan` to its mixers."""
     mask = MixerMask(inputs.get("attention_mask"), scan)
-    source = sys.modules[inspect.unwrap(type(decoder).forward).__module__]
+    source = source_of(decoder)
     if not hasattr(source, _MASK_BUILDER):  # With no attention, the mask goes down as it is.
         inputs = inputs | {"attention_mask": mask}
     with rerouted(source, {_MASK_BUILDER: lambda *_, **__: mask}):
         yield inputs
 
 
-class _MixerForward:
-    """The mixer's own forward. Only a MixerMask among the arguments makes it split its scans."""
+class MixerForward(LayerForward):
+    marker = MixerMask
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self.__wrapped__ = module.forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for value in *args, *kwargs.values():
-            if isinstance(value, MixerMask):
-                return self._run_split(value, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return calls_of(module) is not None
 
     @torch._disable_dynamo
-    def _run_split(self, mask: MixerMask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
-        calls = calls_of(self._module)
+    def run_split(self, mask: MixerMask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        calls = calls_of(self.module)
         assert calls is not None
         missing = set(calls.functions)
 
@@ -73,19 +54,15 @@ class _MixerForward:
 
         routes: dict[str, Route] = {name: partial(route, name) for name in calls.functions}
         with rerouted(calls.source, routes | dict.fromkeys(FUSED, lambda *_, **__: None)):
-            output = self.__wrapped__(
+            output = self.original(
                 *(mask.real if x is mask else x for x in args),
                 **{name: mask.real if x is mask else x for name, x in kwargs.items()},
             )
         if missing:
             refuse(
-                self._module,
+                self.module,
                 f"it ran without {' and '.join(sorted(missing))}, so its state would stop at a "
                 "rank's edge. A hub kernel or a patch has replaced more than those functions: "
                 "call model.reset_kernels(), or leave this layer out of the kernel mapping",
             )
         return output
-
-
-def _is_patch(function: object) -> bool:
-    return isinstance(function, _MixerForward)

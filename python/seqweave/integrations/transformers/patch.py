@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from seqweave.integrations.common import Split
+from seqweave.integrations.patching import Patch
 
 Inputs = dict[str, Any]
 
@@ -30,31 +32,72 @@ def is_unsplit() -> bool:
     return _mode.is_unsplit
 
 
-class Forward:
-    """Stands in the place of one module's `forward`, and gives `run` the arguments by name."""
+class Forward(Patch):
+    """Stands in the place of one module's `forward`, and gives `run` the arguments by name.
 
-    def __init__(self, module: Any, split: Split) -> None:
+    A deep copy is live only if it includes `model`, which defaults to the module.
+    """
+
+    def __init__(self, module: Any, split: Split, model: nn.Module | None = None) -> None:
+        super().__init__(module if model is None else model, split)
         self.module = module
-        self.split = split
-        # Trainer and generate read the forward's signature, which this name leads them to.
-        self.__wrapped__ = module.forward
-        self._signature = inspect.signature(type(module).forward)
-        self._active = True
-        split.set_attribute(module, "forward", self)
-        split.on_undo(self._retire)
+        self.signature = inspect.signature(type(module).forward)
+        self.replace(module, "forward", self)
+
+    @property
+    def __self__(self) -> Patch:
+        """By which `beneath` knows a patch."""
+        return self
+
+    @property
+    def __wrapped__(self) -> Any:
+        """Trainer and generate read the forward's signature, which this leads them to."""
+        return self.original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._active or is_unsplit():
-            return self.__wrapped__(*args, **kwargs)
-        _, *named = self._signature.bind_partial(None, *args).arguments.items()
+        if self.model is None or is_unsplit():
+            return self.original(*args, **kwargs)
+        return self.call(args, kwargs)
+
+    def call(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        _, *named = self.signature.bind_partial(None, *args).arguments.items()
         return self.run(dict(**dict(named), **kwargs))
 
     def run(self, inputs: Inputs) -> Any:
         raise NotImplementedError
 
-    def _retire(self) -> None:
-        # Mixed precision wraps the forward in turn, and then still calls this one.
-        self.__dict__ = {"__wrapped__": self.__wrapped__, "_active": False}
+
+class LayerForward(Forward):
+    """A layer's own forward, unless a `marker` among the arguments shows that they are split."""
+
+    marker: type
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    @torch._disable_dynamo
+    def patch(cls, decoder: nn.Module, split: Split) -> bool:
+        """Tell whether any layer fits. Every forward asks, since `kernelize` removes patches."""
+
+        def is_live(forward: object) -> bool:
+            return isinstance(forward, cls) and forward.model is not None
+
+        layers = list(filter(cls.fits, decoder.modules()))
+        for layer in layers:
+            if not is_live(inspect.unwrap(layer.forward, stop=is_live)):
+                cls(layer, split, decoder)
+        return bool(layers)
+
+    def call(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        for value in *args, *kwargs.values():
+            if isinstance(value, self.marker):
+                return self.run_split(value, args, kwargs)
+        return self.original(*args, **kwargs)
+
+    def run_split(self, mask: Any, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        raise NotImplementedError
 
 
 class Whole(Forward):
@@ -62,7 +105,7 @@ class Whole(Forward):
 
     def run(self, inputs: Inputs) -> Any:
         with self.split.forward(type(self.module).__name__, inputs, self.module):
-            return self.__wrapped__(**inputs)
+            return self.original(**inputs)
 
 
 def tokens_or_embeddings(inputs: Inputs) -> Tensor:
@@ -74,7 +117,7 @@ def tokens_or_embeddings(inputs: Inputs) -> Tensor:
 
 
 def refuse_cache(inputs: Inputs) -> None:
-    caches = inputs.get("cache"), inputs.get("past_key_values")
+    caches = map(inputs.get, ("cache", "past_key_values", "cache_params"))
     if inputs.get("use_cache") or any(cache is not None for cache in caches):
         raise ValueError(
             "a split forward keeps no key/value cache, because each rank holds only its own "

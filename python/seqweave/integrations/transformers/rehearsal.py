@@ -18,6 +18,7 @@ from transformers.utils import ModelOutput
 from seqweave.integrations.transformers.architecture import Refusal, refuse
 from seqweave.integrations.transformers.layout import Layer
 from seqweave.integrations.transformers.patch import Inputs
+from seqweave.integrations.transformers.positions import NUMBERINGS, Numbering, from_zero
 from seqweave.integrations.transformers.scans import Scan
 from seqweave.integrations.transformers.stage import staged, undone
 from seqweave.integrations.transformers.tokens import Attend
@@ -32,7 +33,7 @@ Finding = TypeVar("Finding")
 class Traits(NamedTuple):
     """What a decoder's rehearsal shows."""
 
-    counts_from_zero: bool  # whether its default positions are 0, 1, 2...
+    numbering: Numbering | None  # what gives its default positions, if that is known
     layers: tuple[Layer, ...]
 
 
@@ -93,10 +94,13 @@ def rehearse_decoder(
         seen: list[Tensor] = []
         layers.clear()
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, window: Any, **_: object) -> Tensor:
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, window: Any, is_causal: bool, **_: object
+        ) -> Tensor:
             seen.extend((q, k, v))
-            low = None if window is None else -window[0]
-            layers.append(Layer(q.shape[2], k.shape[2], q.shape[3] + v.shape[3], low))
+            left, right = window or (None, 0 if is_causal else None)
+            low = None if left is None else -left
+            layers.append(Layer(q.shape[2], k.shape[2], q.shape[3] + v.shape[3], low, right))
             return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
 
         def scan(recurrence: object, tokens: list[Tensor], **_: object) -> Tensor:
@@ -133,8 +137,15 @@ def rehearse_decoder(
         refuse(
             decoder, f"{when}a token's output depends on its neighbours or index, not position_ids"
         )
-    counts_from_zero = _are_close(forwards, trace(**given | {"position_ids": None}))
-    return Traits(counts_from_zero, tuple(layers))
+    by_default = trace(**given | {"position_ids": None})
+
+    def fits(numbering: Numbering) -> bool:
+        if numbering is from_zero:
+            return _are_close(forwards, by_default)
+        return _are_close(trace(**given | {"position_ids": numbering(decoder, given)}), by_default)
+
+    numbering = next(filter(fits, NUMBERINGS), None)
+    return Traits(numbering, tuple(layers))
 
 
 def rehearse_head(

@@ -4,18 +4,47 @@ transformers has no registry for them as it has for attention. Outside such a bl
 untouched, and inside one, other threads still reach the functions as they were.
 """
 
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 Route = Callable[..., Any]  # gets the function that it replaces, then that function's arguments
 
 _LOCK = threading.Lock()
+
+
+class Calls(NamedTuple):
+    source: ModuleType  # where a layer looks its functions up
+    functions: frozenset[str]
+
+
+def calls_among(module: nn.Module, names: frozenset[str]) -> Calls | None:
+    """None unless its class is, or extends, one of transformers' whose forward calls some."""
+    layer: type = type(module)
+    return _calls_in(layer, names)
+
+
+@cache
+def _calls_in(layer: type, names: frozenset[str]) -> Calls | None:
+    for base in layer.__mro__:
+        code = getattr(inspect.unwrap(vars(base).get("forward", len)), "__code__", None)
+        functions = names.intersection(code.co_names if code else ())
+        if functions and base.__module__.startswith("transformers."):
+            return Calls(sys.modules[base.__module__], functions)
+    return None
+
+
+def source_of(module: nn.Module) -> ModuleType:
+    return sys.modules[inspect.unwrap(type(module).forward).__module__]
 
 
 class _Junction:

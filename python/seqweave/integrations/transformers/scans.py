@@ -1,17 +1,15 @@
 """transformers' convolution and scan functions, each written as a split scan around itself."""
 
-import inspect
-import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from math import inf
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqweave import recurrent
+from seqweave.integrations.transformers.rerouting import Calls, calls_among
 
 # As sw.scan, with the group, layout and documents bound. The output is shaped as the first input.
 Scan = Callable[[Callable[..., recurrent.Summary], list[Tensor]], Tensor]
@@ -106,23 +104,12 @@ _CALLERS = {
 FUSED = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
 
 
-class Calls(NamedTuple):
-    source: ModuleType  # where a layer looks its functions up
-    functions: frozenset[str]  # of SPLIT
+_NAMES = frozenset({*SPLIT, *_CALLERS})
 
 
 def calls_of(module: nn.Module) -> Calls | None:
-    """None unless its class is, or extends, a recurrent or convolution layer of transformers."""
-    layer: type = type(module)
-    return _calls_in(layer)
-
-
-@cache
-def _calls_in(layer: type) -> Calls | None:
-    for base in layer.__mro__:
-        code = getattr(inspect.unwrap(vars(base).get("forward", len)), "__code__", None)
-        if code is not None and base.__module__.startswith("transformers."):
-            functions = frozenset(_CALLERS.get(name, name) for name in code.co_names) & SPLIT.keys()
-            if functions:
-                return Calls(sys.modules[base.__module__], frozenset(functions))
-    return None
+    """Which of SPLIT it calls, if it is a recurrent or convolution layer of transformers."""
+    calls = calls_among(module, _NAMES)
+    return calls and calls._replace(
+        functions=frozenset(_CALLERS.get(x, x) for x in calls.functions)
+    )

@@ -95,7 +95,8 @@ class _Scorer:
         """The module whose output the head reads, and that output."""
         model, outputs = self._model, []
         if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
-            inputs = inputs | {"logits_to_keep": 1}
+            # Given a number, Gemma 4 would drop the other tokens before its last layers.
+            inputs = inputs | {"logits_to_keep": torch.tensor([0], device="cpu")}
 
         def record(module: nn.Module, args: object, output: Any) -> None:
             if hasattr(output, "last_hidden_state"):

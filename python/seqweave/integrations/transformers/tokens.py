@@ -1,6 +1,7 @@
 """Padding and packed documents, read from the whole batch before it is split."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -8,33 +9,52 @@ import torch
 from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
+from seqweave.integrations.transformers.layout import Boundaries, Layout
 from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
 
 Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
-Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
 
 
+@dataclass(frozen=True)
 class Tokens:
-    """What the attention layers of one forward must know of the whole batch. Never changed."""
+    """What the attention layers of one forward must know of the whole batch."""
 
-    def __init__(self, real: Tensor | None, boundaries: Boundaries | None, attend: Attend) -> None:
-        self._attend = attend
-        self._key_mask = None if real is None else real[:, None, None, :]
-        self._boundaries = boundaries
+    batch: int
+    length: int
+    real: Tensor | None
+    boundaries: Boundaries | None
+    padding: Tensor | None  # the attention_mask as it was given
+    positions: Tensor | None
+    attend: Attend
+    layout: Layout | None  # None if this rank holds them all
+    is_rehearsal: bool
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
-        """Causal attention of this rank's [B, s, H, D] to what its tokens may see."""
-        mask = None if self._key_mask is None else self._key_mask.to(q.device)
-        if self._boundaries is None:
-            return self._attend(q, k, v, is_causal=True, attn_mask=mask, **options)
-        # Each sample has boundaries of its own, so a call of its own.
-        masks = [None] * len(q) if mask is None else mask.split(1)
-        samples = zip(q.split(1), k.split(1), v.split(1), masks, self._boundaries, strict=True)
-        rows = [
-            self._attend(*qkv, is_causal=True, attn_mask=keys, cu_seqlens=boundaries, **options)
-            for *qkv, keys, boundaries in samples
-        ]
-        return rows[0] if len(rows) == 1 else torch.cat(rows)
+    @property
+    def ranks(self) -> int:
+        return 1 if self.layout is None else len(self.layout.sizes)
+
+    @property
+    def runs(self) -> list[range]:
+        """This rank's tokens."""
+        return [range(self.length)] if self.layout is None else self.layout.runs
+
+    def whole(self, x: Tensor) -> Tensor:
+        return x if self.layout is None else self.layout.whole(x, 1)
+
+    def chunks(self, size: int) -> Boundaries | None:
+        """The documents, cut again where transformers starts a chunk of attention."""
+        places = torch.arange(self.length, device="cpu").repeat(self.batch, 1)
+        starts = torch.zeros_like(places, dtype=torch.bool)
+        for row, edges in zip(starts, self.boundaries or (), strict=False):
+            row[list(edges[:-1])] = True
+        if self.padding is not None and not self.padding.all():
+            places -= (self.padding.cumsum(1) == 0).sum(1, keepdim=True).cpu()
+        elif self.boundaries is not None:  # Each document counts on from its first position.
+            firsts = (places * starts).cummax(1).values
+            places -= firsts
+            if self.positions is not None and self.positions.dim() == 2:
+                places += self.positions.cpu().expand_as(places).gather(1, firsts)
+        return _boundaries(starts[:, 1:] | ((places // size).diff() != 0))
 
 
 def read_batch(
@@ -84,8 +104,8 @@ def _real_tokens(mask: object, batch: int, length: int) -> Tensor | None:
         got = list(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise ValueError(
             f"attention_mask must be [{batch}, {length}], with 0 for padding, but is {got}. A mask "
-            "that was built in advance, by you or by a multimodal model around its text decoder, "
-            "cannot be split. Mark packed documents by position_ids or cu_seq_lens_q"
+            "that was built in advance cannot be split. Mark packed documents by position_ids or "
+            "cu_seq_lens_q"
         )
     return mask.bool()
 

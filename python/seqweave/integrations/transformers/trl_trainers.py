@@ -36,14 +36,14 @@ class Backbone(Forward):
     """
 
     def __init__(self, model: Any, decoder: Decoder) -> None:
-        super().__init__(model.base_model, decoder.split)
-        self._model, self._decoder = model, decoder
+        super().__init__(model.base_model, decoder.split, model)
+        self._decoder = decoder
 
     def run(self, inputs: Inputs) -> Any:
         is_direct = self._decoder.request is None and not torch.is_grad_enabled()
-        if is_direct and _fused_head_comes_first(self._model):
-            return in_turns(lambda batch: self.__wrapped__(**batch), inputs, self.split.group)
-        return self.__wrapped__(**inputs)
+        if is_direct and _fused_head_comes_first(self.model):
+            return in_turns(lambda batch: self.original(**batch), inputs, self.split.group)
+        return self.original(**inputs)
 
 
 def adapt(trainer: Any, split: Split, groups: Groups) -> None:

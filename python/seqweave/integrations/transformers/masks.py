@@ -1,0 +1,112 @@
+"""What stands in the place of attention masks. None of it is S x S."""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.integrations.transformers.sight import Sight
+from seqweave.integrations.transformers.tokens import Tokens
+
+Block = tuple[int, int, int, int, bool]  # as sw.MaskBlock
+
+
+class Outline(NamedTuple):
+    """A mask that a multimodal model built round its decoder, for the whole sequence."""
+
+    sight: Sight
+    real: Tensor | None  # the attention_mask that it was built from
+
+
+def outlines_in(mask: object) -> list[Outline]:
+    """Those of a decoder's attention_mask, which may have one for each type of layer."""
+    parts = list(mask.values()) if isinstance(mask, dict) else [mask]
+    return parts if all(isinstance(part, Outline) for part in parts) else []
+
+
+class Mask:
+    """Goes to the layers as their attention mask, so a checkpointed layer reruns with its own."""
+
+    def __init__(self, tokens: Tokens, sight: Sight) -> None:
+        self.tokens, self.sight = tokens, sight
+        self._samples: list[dict[str, Any]] = [{}]  # each one's options, or those of all
+        self._key_mask = None if tokens.real is None else tokens.real[:, None, None, :]
+        if tokens.is_rehearsal:
+            return
+        boundaries = tokens.chunks(sight.chunk) if sight.chunk else tokens.boundaries
+        spans = [[]] * tokens.batch if sight.spans is None else sight.spans.tolist()
+        blocks = [tuple(_blocks(numbers)) for numbers in spans]
+        if boundaries is not None or any(blocks):
+            self._samples = [
+                {"cu_seqlens": edges} | (self._with_spans(own) if own else {})
+                for edges, own in zip(boundaries or [None] * tokens.batch, blocks, strict=True)
+            ]
+        if boundaries is None and len(set(blocks)) == 1:
+            del self._samples[1:]
+
+    def _with_spans(self, blocks: tuple[Block, ...]) -> dict[str, Any]:
+        left, length = self.sight.left, self.tokens.length
+        reach = self.sight.outreached
+        if reach is not None and any(stop - start - 1 > reach for start, _, _, stop, _ in blocks):
+            rule = "a span that sees both ways and is longer than the sliding window"
+            self.sight = self.sight._replace(unknown=(rule,))
+        return {
+            "is_causal": False,
+            "window": None if left is None else (left, None),
+            "blocks": ((0, length, 0, length, True), *blocks),
+        }
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
+        """Attention of this rank's [B, s, H, D] to what its tokens may see."""
+        left, right = self.sight.left, self.sight.right
+        has_window = left is not None or bool(right)
+        options |= {"is_causal": right == 0, "window": (left, right) if has_window else None}
+        mask = None if self._key_mask is None else self._key_mask.to(q.device)
+        if len(self._samples) == 1:
+            return self.tokens.attend(q, k, v, attn_mask=mask, **options | self._samples[0])
+        masks = [None] * len(q) if mask is None else mask.split(1)
+        samples = zip(q.split(1), k.split(1), v.split(1), masks, self._samples, strict=True)
+        return torch.cat(
+            [
+                self.tokens.attend(*qkv, attn_mask=keys, **options | own)
+                for *qkv, keys, own in samples
+            ]
+        )
+
+
+def _blocks(numbers: list[int]) -> Iterator[Block]:
+    """What one sample's spans add to a causal mask. A span may be in several runs."""
+    runs: dict[int, list[tuple[int, int]]] = {}
+    stop = 0
+    for number, run in groupby(numbers):
+        start, stop = stop, stop + len(list(run))
+        if number >= 0:
+            runs.setdefault(number, []).append((start, stop))
+    for span in runs.values():
+        for rows, keys in combinations_with_replacement(span, 2):
+            yield (*rows, *keys, False)
+
+
+class MaskMaker:
+    """One decoder's. transformers' mask functions reach it through the config."""
+
+    def __init__(self) -> None:
+        self.reads_positions = False
+        # These two are set during the decoder's forward, and read outside its checkpointed layers.
+        self.tokens: Tokens | None = None
+        self.given: Outline | None = None  # As in one process, it stands for every mask.
+        self.is_outside = False  # whether a model round the decoder is running
+
+    def make(self, sight: Sight, real: Tensor | None) -> Mask | Outline:
+        if self.tokens is None and self.is_outside:
+            return Outline(sight, real)
+        if self.tokens is None:
+            raise RuntimeError("the layers of a parallelized model run only through its forward")
+        self.reads_positions |= sight.reads_positions  # The rehearsal's reversed tokens show it.
+        if self.given is not None:
+            sight = self.given.sight
+        elif sight.spans is not None:
+            sight = sight._replace(spans=None, unknown=("spans numbered from one rank's tokens",))
+        return Mask(self.tokens, sight)
