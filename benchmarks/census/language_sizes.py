@@ -20,11 +20,14 @@ _SIZES = {
     r".*vocab_size.*": VOCABULARY,
     r"hidden_size|d_model|n_embd|dim|emb_dim|embed(ding)?_(dim|size)|.*_embed_proj_dim": 32,
     r"(mamba_)?(num|n)_groups?|mamba_ngroups|topk_group|first_k_dense_replace|num_dense_layers": 1,
+    r"indexer_kv_heads": 1,
     r".*(key_value|kv|key)_heads?": 2,
     r"mamba_(n|num)_heads": 8,
-    r"moe_k": 2,
+    r"moe_k|indexer_compress_ratio": 2,
+    r"index(er)?_(topk|budget)": 6,
+    r"num_kv_shared_layers": 0,
     r".*heads?": 4,
-    r"qk_head_dim|index_head_dim": 16,
+    r"qk_head_dim|index(er)?_head_dim": 16,
     r".*head_(dim|size)|.*_d_head|d_head|d_kv|kv_channels|rotary_dim|.*_rank": 8,
     r".*state_size|.*d_state|(mamba_)?chunk_size": 4,
     r".*_per_tok(en)?|.*top_?k(_experts)?": 2,
@@ -87,7 +90,7 @@ def _shrunk(config: Any, grouped: bool) -> Any:
                 settings[name] = 2 if re.match("pad|bos|eos", name) else VOCABULARY - 1
         elif (size := _size(name, value, grouped)) is not value and declared[name] is not None:
             settings[name] = size
-        elif re.fullmatch(r".*(key_value|kv)_heads|head_dim|.*experts(_per_tok)?", name):
+        elif re.fullmatch(r".*(key_value|kv)_heads|head_dim|.*experts(_per_tok)?|indexer_.*", name):
             settings[name] = _size(name, value or 1000, grouped)
     if "mamba_d_head" in declared:
         settings["mamba_d_head"] = "auto"
@@ -110,7 +113,7 @@ def _one_of_each_kind(lists: list[list[Any]]) -> list[int]:
 def _size(name: str, value: Any, grouped: bool) -> Any:
     if type(value) is not int:
         return value
-    if not grouped and name.endswith("heads") and "mamba" not in name:
+    if not grouped and name.endswith("heads") and not name.startswith(("mamba", "indexer")):
         return 4
     size = next((size for names, size in _SIZES.items() if re.fullmatch(names, name)), value)
     return size if size < value else value
