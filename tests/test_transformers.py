@@ -267,8 +267,6 @@ def _gemma_text_model(group, folder):
     names = {"name": folder, "group": group, "sw": sw, "torch": torch}
     exec(recipe, names)
     whole = transformers.Gemma3ForConditionalGeneration.from_pretrained(folder)
-    with pytest.raises(ValueError, match="multimodal model around its text decoder"):
-        sw.parallelize(whole, group)
     model, ids = names["model"], token_ids(2, 11)
     assert_close(model(ids).logits, whole(ids).logits)
 

@@ -1,5 +1,7 @@
 """Capped, chunked, two-way and indexed attention, and models with images, against one process."""
 
+import copy
+import os
 from unittest import mock
 
 import pytest
@@ -98,6 +100,11 @@ def _indexed(group, family, changes):
     sw.average_grads(model, group)
     assert_same_gradients(model, reference)
 
+    with pytest.raises(ValueError, match="padding or packed documents, but not both"):
+        model(**padded(), cu_seq_lens_q=torch.tensor([0, 9, 11, 22]))
+    prompt = {"input_ids": ids, "max_new_tokens": 2, "use_cache": True}
+    assert torch.equal(model.eval().generate(**prompt), reference.eval().generate(**prompt))
+
 
 INDEXED = {
     "deepseek_v32": _LATENT,
@@ -152,6 +159,7 @@ def test_encoders(ranks):
 IMAGE = VOCABULARY - 1
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 _SIGLIP = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
+_SIGLIP["vision_use_head"] = False
 _QWEN = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 24, "num_position_embeddings": 16}
 _MROPE = {"rope_type": "default", "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
 WITH_IMAGES = {  # the text model, its settings, the tower's, and the whole model's
@@ -186,12 +194,12 @@ WITH_IMAGES = {  # the text model, its settings, the tower's, and the whole mode
 }
 
 
-def with_images(family):
-    text, changes, tower, settings = WITH_IMAGES[family]
+def with_images(family, text=None):
+    usual, changes, tower, settings = WITH_IMAGES[family]
     name = "image_token_index" if family in ("gemma3", "paligemma") else "image_token_id"
     config = transformers.AutoConfig.for_model(
         family,
-        text_config=tiny_config(text, **changes).to_dict(),
+        text_config=tiny_config(text or usual, **changes).to_dict(),
         vision_config=dict(tower),
         **settings | {name: IMAGE},
     )
@@ -231,6 +239,7 @@ def _images(group, family):
         assert_same_step(model, reference, group, labelled(1, 7))
     # The last rank holds no part of this image.
     assert_same_step(model, reference, group, images_in(family, labelled(1, 17), [[4]]))
+    model = copy.deepcopy(model)
     model.gradient_checkpointing_enable()
     inputs = images_in(family, padded(15), [[8], [1, 6]])
     with in_pieces(group):
@@ -266,6 +275,18 @@ def test_images_in_packed_documents_and_without_a_head(ranks):
     ranks(3).run(_packed_images)
 
 
+def _prefix_and_window(group):
+    model, reference = (with_images("paligemma", "gemma2") for _ in range(2))
+    sw.parallelize(model, group)
+    assert_same_step(model, reference, group, images_in("paligemma", labelled(1, 13), [[1]]))
+    with pytest.raises(ValueError, match="longer than the sliding window"):
+        model(**images_in("paligemma", labelled(1, 13), [[2]]))
+
+
+def test_a_prefix_must_fit_the_window(ranks):
+    ranks(3).run(_prefix_and_window)
+
+
 def _shared_keys(group):
     model, reference = pair(group, "gemma4_text", **_GEMMA4)
     ids = token_ids(2, 11)
@@ -298,11 +319,16 @@ def _on_gpus(group, dtype, device="cuda"):
 
     for build, inputs in (
         (lambda: tiny("gemma2", **CAPPED), padded(15)),
-        (lambda: with_images("gemma3"), images_in("gemma3", padded(15), [[8], [1, 6]])),
+        (
+            lambda: with_images("gemma3").requires_grad_(),
+            images_in("gemma3", padded(15), [[8], [1, 6]]),
+        ),
     ):
         with trusting_rehearsals():
             model = sw.parallelize(build().to(device, dtype), group)
-        assert_same_step(group, model, build().to(device, dtype), inputs, "loss")
+        # transformers counts the image tokens, and a stand-in GPU holds no values.
+        with mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
+            assert_same_step(group, model, build().to(device, dtype), inputs, "loss")
 
 
 @pytest.mark.gpu

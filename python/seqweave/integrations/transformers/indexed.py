@@ -61,7 +61,8 @@ class IndexMask(Mask):
 
         k, v = self.tokens.whole(torch.cat([k, v], -1)).split([k.shape[-1], v.shape[-1]], -1)
         chosen = build_selection_mask(indices, self.tokens.length)[:, None]
-        return attention(q, k, v, None, attn_mask=chosen, **options | {"sinks": sinks})
+        options = options | {"attn_mask": chosen, "sinks": sinks}
+        return attention(q, k, v, None, **options)
 
 
 def _prepare(function: Route, states: Tensor, mask: IndexMask, *args: Any, **options: Any) -> Any:

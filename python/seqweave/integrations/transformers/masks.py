@@ -22,7 +22,7 @@ class Outline(NamedTuple):
 
 def outlines_in(mask: object) -> list[Outline]:
     """Those of a decoder's attention_mask, which may have one for each type of layer."""
-    parts = list(mask.values()) if isinstance(mask, dict) else [mask]
+    parts: list[Any] = list(mask.values()) if isinstance(mask, dict) else [mask]
     return parts if all(isinstance(part, Outline) for part in parts) else []
 
 
