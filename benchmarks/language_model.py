@@ -33,7 +33,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, P
 
 import seqweave as sw
 from benchmarks import cases, link, memory, peers, report, timing
-from benchmarks.arguments import positive, share
+from benchmarks.arguments import positive, ranks_at_hand, share
 from benchmarks.local import local_attention
 from benchmarks.suites import Target
 from seqweave import launch
@@ -348,8 +348,7 @@ def _chosen_case(args: argparse.Namespace) -> Case:
 def main() -> None:
     args = _parser().parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
-    ranks = int(os.environ["WORLD_SIZE"]) if launch.under_torchrun() else args.ranks
-    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    ranks, on_gpus = ranks_at_hand(args.ranks)
     case = _chosen_case(args)
     if ranks < 2 or case.heads % case.kv_heads:
         sys.exit("there must be at least 2 ranks, and --kv-heads must divide --heads")

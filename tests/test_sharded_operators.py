@@ -277,7 +277,8 @@ def _composed(x, y):
     views = x.narrow(2, 3, 4), x.select(2, 7), x.movedim(2, 0), x.mT.flatten(1, 2), x.view_as(x)
     scores = torch.baddbmm(x[0, :, :, :1], x[0], x[1].mT)
     others = torch.nn.functional.hardswish(x), x.std(2), torch.stack((x, x))
-    return [plain(z) for z in (y, scores, *views, *others)]
+    first, second = x
+    return [plain(z) for z in (y, scores, *views, *others, first * len(second[0]))]
 
 
 def _compile(group):

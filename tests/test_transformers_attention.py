@@ -27,7 +27,7 @@ from language_models import (  # noqa: E402
     token_ids,
 )
 from seqweave.integrations.transformers import decoder, token_scores  # noqa: E402
-from seqweave.integrations.transformers.layout import Layout  # noqa: E402
+from seqweave.integrations.transformers.layout import TokenLayout  # noqa: E402
 from stand_in_gpu import trusting_rehearsals  # noqa: E402
 
 ORDER = sw.Order((3, 1, 4, 2, 1, 4), (0, 1, 2, 0, 2, 1))  # of 15 tokens
@@ -47,7 +47,7 @@ _GEMMA4 = {
 
 
 def in_pieces(group):
-    return mock.patch.object(decoder, "choose_layout", return_value=Layout.of(ORDER, group))
+    return mock.patch.object(decoder, "choose_layout", return_value=TokenLayout.of(ORDER, group))
 
 
 def _dense(group, family, changes):

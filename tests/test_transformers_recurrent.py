@@ -26,7 +26,7 @@ from language_models import (  # noqa: E402
     token_ids,
 )
 from seqweave.integrations.transformers import decoder, token_scores  # noqa: E402
-from seqweave.integrations.transformers.layout import Layout  # noqa: E402
+from seqweave.integrations.transformers.layout import TokenLayout  # noqa: E402
 from stand_in_gpu import trusting_rehearsals  # noqa: E402
 
 # On 3 ranks of 5 tokens: a document over all ranks, ones shorter than a convolution, and an edge
@@ -95,7 +95,7 @@ def _orders(group):
     order = sw.Order((3, 1, 4, 2, 1, 4), (0, 1, 2, 0, 2, 1))
     for family in "qwen3_5_text", "bamba", "jamba":
         model, reference = twins(group, family)
-        with mock.patch.object(decoder, "choose_layout", return_value=Layout.of(order, group)):
+        with mock.patch.object(decoder, "choose_layout", return_value=TokenLayout.of(order, group)):
             assert_same_step(model, reference, group, padded(15))
             assert_documents_run_alone(model, reference, group, DOCUMENTS)
 

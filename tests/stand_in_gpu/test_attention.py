@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqweave as sw
 from attention_cases import Case, calls, run_on_rank
+from commands import python
 from properties import for_all
 from seqweave.attention import lossy_sums
 from seqweave.attention.kernels import sdpa, uploads
@@ -268,11 +269,25 @@ def test_the_default_kernel_follows_a_setting_that_changes_after_a_call(setting)
         device, needs = torch.device("cuda", 0), frozenset({"backward"})
         return sdpa.default_kernel(device, torch.bfloat16, (128, 128), TOKENS, True, False, needs)
 
-    chosen()  # torch settles its own order of preference in its first choice.
     assert chosen() is sdpa.MIXED
     with setting():
         assert chosen() is sdpa.FLASH
     assert chosen() is sdpa.MIXED
+
+
+def test_a_processs_first_choice_is_not_kept_for_another_order():
+    program = """
+import torch, stand_in_gpu
+from torch.nn.attention import SDPBackend as B, sdpa_kernel
+from seqweave.attention.kernels import sdpa
+stand_in_gpu.install()
+call = torch.device("cuda", 0), torch.bfloat16, (128, 128), 8192, True, False, frozenset()
+assert sdpa.default_kernel(*call) is sdpa.MIXED
+with sdpa_kernel([B.FLASH_ATTENTION, B.EFFICIENT_ATTENTION, B.MATH, B.CUDNN_ATTENTION], True):
+    assert sdpa.default_kernel(*call) is sdpa.FLASH
+"""
+    done = python("-c", program)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_launcher_keeps_kernels_of_one_form_apart(monkeypatch):

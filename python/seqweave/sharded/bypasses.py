@@ -41,7 +41,7 @@ def watch_scripts() -> None:
 
 @constant
 def watch_compiler() -> None:
-    """It looks into no tuples, as in `cat((a, b))`, and omits operators such as `randn_like`."""
+    """It misses `cat((a, b))`, `q, k, v = x`, and operators such as `randn_like`."""
     if "torch._dynamo" in sys.modules:
         _watch_compiler()
 
@@ -69,6 +69,15 @@ def _watch_compiler() -> None:
             and any(map(is_ours, dispatch._get_all_args(args, kwargs)))
         )
 
+    tensor: Any = dispatch.TensorWithTFOverrideVariable
+    unpack = tensor.unpack_var_sequence
+
+    def unpacked(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (is_ours(self) and dispatch.can_dispatch_torch_function(tx, [self], {})):
+            return unpack(self, tx, *args, **kwargs)
+        return list(self.call_method(tx, "unbind", [], {}).items)
+
+    tensor.unpack_var_sequence = unpacked
     dispatch._flatten_vts, function.torch_function_override_enabled = with_tuples, asks
 
 

@@ -3,8 +3,10 @@
 SDPA itself hides the log-sum-exp, which merging tiles and a hand-written backward both need.
 """
 
+import warnings
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -240,6 +242,7 @@ def default_kernel(
     `exact_mask` says that any mask may be cast to `dtype`, and `hides_keys` that there is one that
     `KeyMasked` can take. Ranks may choose differently: the choice changes no message.
     """
+    _settle_priorities(device)
     switches = (
         backends.flash_sdp_enabled(),
         backends.cudnn_sdp_enabled(),
@@ -250,6 +253,15 @@ def default_kernel(
         *torch._C._get_sdp_priority_order(),
     )
     return _fastest(device, dtype, widths, tokens, exact_mask, hides_keys, needs, switches)
+
+
+@cache
+def _settle_priorities(device: torch.device) -> None:
+    """torch's first choice in a process changes the order that it reports."""
+    if device.type == "cuda":
+        x = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # None may be on.
+            torch._fused_sdp_choice(x, x, x)
 
 
 @lru_cache(maxsize=64)

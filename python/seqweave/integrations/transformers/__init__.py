@@ -1,11 +1,11 @@
 """`parallelize` for transformers' language models.
 
-    Head      labels, loss and logits_to_keep of a model with a language-model head
-    Decoder   whole inputs in, this rank's tokens through the embedding and the layers
-    Layout    which rank holds which tokens of one batch
-    Generate  generate(), with one random stream for the group, and unsplit if it uses a cache
-    Tokens    what one forward's layers must know of the whole batch
-    Mask      those Tokens, and which of them a query sees; it travels as the layers' mask
+    Head         labels, loss and logits_to_keep of a model with a language-model head
+    Decoder      whole inputs in, this rank's tokens through the embedding and the layers
+    TokenLayout  which rank holds which tokens of one batch
+    Generate     generate(), with one random stream for the group, and unsplit if it uses a cache
+    Tokens       what one forward's layers must know of the whole batch
+    Mask         those Tokens, and which of them a query sees; it travels as the layers' mask
 
 Whatever lies outside the head and the decoder, such as a vision tower or a classifier, runs
 whole on every rank.

@@ -25,7 +25,7 @@ from seqweave.integrations.transformers.inputs import (
     own_inputs,
 )
 from seqweave.integrations.transformers.interfaces import ConfigView, OuterView
-from seqweave.integrations.transformers.layout import Boundaries, Layout, choose_layout
+from seqweave.integrations.transformers.layout import Boundaries, TokenLayout, choose_layout
 from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline, outlines_in
 from seqweave.integrations.transformers.mixers import MixerForward, handing_down
 from seqweave.integrations.transformers.patch import (
@@ -48,10 +48,10 @@ from seqweave.randomness import rank_stream
 from seqweave.recurrent import scan
 
 
-class Request(NamedTuple):
+class HeadRequest(NamedTuple):
     """What a head, which has already compared the ranks' inputs, asks of the decoder."""
 
-    keep_split: Layout | None = None  # split like this, and leave the last hidden state so
+    keep_split: TokenLayout | None = None  # split like this, and leave the last hidden state so
     alone: bool = False  # rehearse, without the other ranks
     bounds: tuple[Bound, ...] = ()  # to check together with the decoder's own
     use_cache: bool | None = None  # as the head's caller gave it
@@ -62,7 +62,7 @@ class Request(NamedTuple):
 class Decoder(Forward):
     def __init__(self, module: Any, split: Split) -> None:
         super().__init__(module, split)
-        self.request: Request | None = None
+        self.request: HeadRequest | None = None
         self.masks = MaskMaker()
         # Gemma 4 would run its last layers on only the last of the tokens that it sees.
         self.trims_tokens = "logits_to_keep" in self.signature.parameters
@@ -86,7 +86,7 @@ class Decoder(Forward):
         self._rehearsal.update(batch)
 
     @torch._disable_dynamo
-    def layout(self, inputs: Inputs) -> Layout:
+    def layout(self, inputs: Inputs) -> TokenLayout:
         """For these inputs, which may be a head's."""
         batch, length = tokens_or_embeddings(inputs).shape[:2]
         if isinstance(inputs.get("position_ids"), Tensor):
@@ -100,9 +100,9 @@ class Decoder(Forward):
         if self.request is not None:
             return self._run(inputs, self.request)
         with self.split.forward(type(self.module).__name__, inputs, self.module):
-            return self._run(inputs, Request())
+            return self._run(inputs, HeadRequest())
 
-    def _run(self, inputs: Inputs, request: Request) -> Any:
+    def _run(self, inputs: Inputs, request: HeadRequest) -> Any:
         given = inputs.get("attention_mask")
         if outlines := outlines_in(given):
             inputs = inputs | {"attention_mask": outlines[0].real}
@@ -132,7 +132,7 @@ class Decoder(Forward):
         return as_asked(output, inputs, self.module)
 
     @torch._disable_dynamo
-    def _check(self, inputs: Inputs, request: Request) -> tuple[int, int]:
+    def _check(self, inputs: Inputs, request: HeadRequest) -> tuple[int, int]:
         """Refuse inputs that cannot be split. Give the batch size and the length."""
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
@@ -180,7 +180,7 @@ class Decoder(Forward):
         inputs: Inputs,
         attend: Attend,
         scan: Callable[..., Tensor],
-        layout: Layout | None = None,
+        layout: TokenLayout | None = None,
         outlines: Outline | dict[str, Outline] | None = None,
         rehearses: bool = False,
     ) -> ModelOutput:
@@ -213,7 +213,7 @@ class Decoder(Forward):
                 local = stack.enter_context(handing_down(self.module, local, scan))
             return self.original(**local | {"use_cache": False, "return_dict": True})
 
-    def _adapt_ends(self, stack: ExitStack, layout: Layout) -> None:
+    def _adapt_ends(self, stack: ExitStack, layout: TokenLayout) -> None:
         """For what comes before and after the layers."""
         embedding = self.module.get_input_embeddings()
         if alpha := getattr(embedding, "neftune_noise_alpha", None):
@@ -223,7 +223,7 @@ class Decoder(Forward):
         if (pooler := getattr(self.module, "pooler", None)) is not None:
             stack.enter_context(pooler.register_forward_pre_hook(partial(_pool_whole, layout)))
 
-    def _gathered(self, name: str, value: Any, batch: int, layout: Layout) -> Any:
+    def _gathered(self, name: str, value: Any, batch: int, layout: TokenLayout) -> Any:
         if isinstance(value, tuple | list):
             return tuple(x if x is None else self._gathered(name, x, batch, layout) for x in value)
         if name == "router_logits" and value.dim() == 2:  # whole, they give the auxiliary loss
@@ -233,7 +233,7 @@ class Decoder(Forward):
         return layout.whole(value, value.dim() - 2 if name == "hidden_states" else 1)
 
 
-def _pool_whole(layout: Layout, pooler: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+def _pool_whole(layout: TokenLayout, pooler: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
     if len(args) != 1 or args[0].dim() != 3:
         refuse(pooler, "this pooler is given a rank's first token, not the hidden states")
     return layout.whole(args[0], 1)

@@ -16,8 +16,8 @@ from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import rehearsal, trl_trainers
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.bounds import Bound
-from seqweave.integrations.transformers.decoder import Decoder, Request
-from seqweave.integrations.transformers.layout import Layout
+from seqweave.integrations.transformers.decoder import Decoder, HeadRequest
+from seqweave.integrations.transformers.layout import TokenLayout
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -37,7 +37,7 @@ class Scoring:
 
     targets: Tensor
     options: tuple[object, ...]  # for the ranks to agree on
-    layout: Layout | None = None  # the head's answer; None if it ran whole
+    layout: TokenLayout | None = None  # the head's answer; None if it ran whole
 
 
 def head_of(model: object) -> "Head | None":
@@ -88,24 +88,24 @@ class Head(Forward):
         if scoring is not None and not is_short:
             scoring.layout = self._decoder.layout(inputs)
             bound = self._bound(scoring.targets, inputs)
-            output = self._run(inputs, Request(keep_split=scoring.layout, bounds=(bound,)))
+            output = self._run(inputs, HeadRequest(keep_split=scoring.layout, bounds=(bound,)))
         elif inputs.get(trl_trainers.FUSED) and not is_short:
             output = self._with_fused_head(inputs | {"use_cache": False})
         elif is_short or self.whole_logits:
-            output = self._run(inputs, Request())
+            output = self._run(inputs, HeadRequest())
         elif has_labels and keeps_all:
             output = self._with_loss(inputs)
         elif not has_labels and (keeps_all or self._is_shared_by_samples(keep)):
             output = self._with_logits(inputs, length, None if keeps_all else keep)
         else:  # Every rank runs the head on the few tokens that are kept.
-            output = self._run(inputs, Request())
+            output = self._run(inputs, HeadRequest())
         return as_asked(output, inputs, self.module)
 
     def _is_shared_by_samples(self, keep: object) -> bool:
         is_row = isinstance(keep, int) or (isinstance(keep, Tensor) and keep.dim() == 1)
         return self._takes_indices and is_row
 
-    def _run(self, inputs: Inputs, request: Request) -> ModelOutput:
+    def _run(self, inputs: Inputs, request: HeadRequest) -> ModelOutput:
         request = request._replace(use_cache=inputs.get("use_cache"), head_inputs=inputs)
         # What comes before the decoder is whole. What comes after it may still be on shards.
         draws_on_shards = request.keep_split is not None and drawing(self.module)[0]
@@ -118,7 +118,7 @@ class Head(Forward):
         return output
 
     def _run_alone(self, inputs: Inputs) -> ModelOutput:
-        return self._run(inputs, Request(alone=True))
+        return self._run(inputs, HeadRequest(alone=True))
 
     def _with_loss(self, inputs: Inputs) -> ModelOutput:
         if not self._loss_adds_up:
@@ -143,7 +143,7 @@ class Head(Forward):
                 output[name] = layout.whole(value, 1)[:, : -1 if shifts else None]
         return output
 
-    def _run_on_own_labels(self, inputs: Inputs, layout: Layout) -> ModelOutput:
+    def _run_on_own_labels(self, inputs: Inputs, layout: TokenLayout) -> ModelOutput:
         """The loss is the whole batch's, and what has a row for each token is still split."""
         ignored = inputs.get("ignore_index", IGNORED)
         targets = inputs.get("shift_labels")
@@ -161,7 +161,7 @@ class Head(Forward):
             "shift_labels": targets,
             "num_items_in_batch": count / self.split.size,
         }
-        output = self._run(inputs | part, Request(keep_split=layout, bounds=(bound,)))
+        output = self._run(inputs | part, HeadRequest(keep_split=layout, bounds=(bound,)))
         output["loss"] = all_reduce(output["loss"], self.split.group, op="mean", check=False)
         return output
 
@@ -179,7 +179,7 @@ class Head(Forward):
             kept, places = (every[-keep:] if isinstance(keep, int) else every[keep.cpu()]).sort()
             own, of_logits = layout.select(kept)
             inputs = inputs | {"logits_to_keep": own}
-        output = self._run(inputs, Request(keep_split=layout))
+        output = self._run(inputs, HeadRequest(keep_split=layout))
         logits = of_logits.whole(output["logits"], 1)
         if places is not None and not isinstance(keep, int):
             logits = logits[:, places.argsort()]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from seqweave.integrations.transformers.architecture import refuse
-from seqweave.integrations.transformers.layout import Layout
+from seqweave.integrations.transformers.layout import TokenLayout
 from seqweave.integrations.transformers.patch import Inputs
 
 # The dimension along which an input has one entry a token.
@@ -41,7 +41,7 @@ def check_length(name: str, value: Tensor, length: int) -> None:
         raise ValueError(f"{name} is {list(value.shape)}, but there are {length} tokens")
 
 
-def own_inputs(inputs: Inputs, layout: Layout) -> Inputs:
+def own_inputs(inputs: Inputs, layout: TokenLayout) -> Inputs:
     own = {
         name: layout.own(inputs[name], dim)
         for name, dim in _TOKEN_DIMS.items()
@@ -54,6 +54,6 @@ def own_inputs(inputs: Inputs, layout: Layout) -> Inputs:
 
 
 @torch._disable_dynamo
-def _own_rows(marked: Tensor, layout: Layout) -> Tensor:
+def _own_rows(marked: Tensor, layout: TokenLayout) -> Tensor:
     rows = marked.flatten().cumsum(0).view(marked.shape) - 1
     return layout.own(rows, 1)[layout.own(marked, 1)]

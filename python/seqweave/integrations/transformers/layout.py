@@ -37,7 +37,7 @@ class Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     """Its methods stay out of compiled graphs, which would be compiled again for each order."""
 
     group: ProcessGroup
@@ -45,9 +45,11 @@ class Layout:
     order: Order | None = None
 
     @staticmethod
-    def of(order: Order, group: ProcessGroup) -> "Layout":
+    def of(order: Order, group: ProcessGroup) -> "TokenLayout":
         sizes = held_sizes(order, sum(order.lengths), group.size())
-        return Layout(group, sizes, None if list(order.owners) == sorted(order.owners) else order)
+        return TokenLayout(
+            group, sizes, None if list(order.owners) == sorted(order.owners) else order
+        )
 
     @property
     def pieces(self) -> Order:
@@ -70,14 +72,14 @@ class Layout:
         return all_gather(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
 
     @torch._disable_dynamo
-    def select(self, tokens: Tensor) -> tuple[Tensor, "Layout"]:
+    def select(self, tokens: Tensor) -> tuple[Tensor, "TokenLayout"]:
         """Where this rank holds its part of the sorted `tokens`, and the layout of just those."""
         order = self.pieces
         owners, lengths = torch.tensor([order.owners, order.lengths], device="cpu")
         owners, rank = owners.repeat_interleave(lengths), self.group.rank()
         places, holders = (owners == rank).cumsum(0) - 1, owners[tokens]
         runs, counts = holders.unique_consecutive(return_counts=True)
-        selected = Layout.of(Order(counts.tolist(), runs.tolist()), self.group)
+        selected = TokenLayout.of(Order(counts.tolist(), runs.tolist()), self.group)
         return places[tokens[holders == rank]], selected
 
 
@@ -87,9 +89,9 @@ def choose_layout(
     layers: tuple[Layer, ...],
     length: int,
     documents: Callable[[], Boundaries | None],
-) -> Layout:
+) -> TokenLayout:
     """From values that all ranks share. Reading `documents` waits for the device."""
-    plain = Layout(split.group, tuple(split.sizes(length)))
+    plain = TokenLayout(split.group, tuple(split.sizes(length)))
     if not layers or length < _SHORTEST_SHARD * split.size or not _may_divide_rows(split):
         return plain
     boundaries = documents()
@@ -97,7 +99,7 @@ def choose_layout(
     if suits_heads and split.options["chunks"] == "auto":
         return plain
     order = _balanced(layers, length, boundaries, split.size, _token_cost(config, layers))
-    return Layout.of(order, split.group)
+    return TokenLayout.of(order, split.group)
 
 
 def _may_divide_rows(split: Split) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
-from seqweave.integrations.transformers.layout import Boundaries, Layout
+from seqweave.integrations.transformers.layout import Boundaries, TokenLayout
 from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
 
 Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
@@ -26,7 +26,7 @@ class Tokens:
     padding: Tensor | None  # the attention_mask as it was given
     positions: Tensor | None
     attend: Attend
-    layout: Layout | None  # None if this rank holds them all
+    layout: TokenLayout | None  # None if this rank holds them all
     is_rehearsal: bool
 
     @property
