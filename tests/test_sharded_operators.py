@@ -286,6 +286,10 @@ def _compile(group):
     x, y = torch.randn(2, *SHAPE, generator=torch.Generator().manual_seed(0))
     compiled = torch.compile(_composed, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(cut_as(x, cut), cut_as(y, cut)), _composed(x, y))
+    # The compiler reaches these by other ways, and they are all that their graphs hold.
+    for alone in lambda x: x.mT, lambda x: torch.nn.functional.pad(x, (0, 0, 1, 2)):
+        compiled = torch.compile(alone, backend="eager", fullgraph=True)
+        torch.testing.assert_close(plain(compiled(cut_as(x, cut))), alone(x))
 
 
 def test_compiled_programs_give_one_process_result(ranks):

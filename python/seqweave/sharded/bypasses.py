@@ -46,6 +46,14 @@ def watch_compiler() -> None:
         _watch_compiler()
 
 
+@constant
+def note_inlined() -> None:
+    """So that the graph runs on the stored rows. The compiler notes only some of its ways here."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    InstructionTranslator.current_tx().output.torch_function_subclass_inlined = True
+
+
 @cache
 def _watch_compiler() -> None:
     from torch._dynamo import variables

@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from seqweave.compiling import only_inlined
 from seqweave.sharded import bypasses, callers, runs
-from seqweave.sharded.names import RESHAPES_IN_PLACE, is_in_place, name_of, words, written_by_schema
+from seqweave.sharded.names import (
+    RESHAPES_IN_PLACE,
+    is_in_place,
+    is_view_op,
+    name_of,
+    words,
+    written_by_schema,
+)
 from seqweave.sharded.tensor import (
     FALLBACK,
     RULES,
@@ -49,7 +56,9 @@ class GatheredView(bypasses.Proxy):
     @only_inlined()
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (name, is_pointwise), kwargs = name_of(func), kwargs or {}
-        if not torch.compiler.is_dynamo_compiling() and callers.want_local_rows(cls, name):
+        if torch.compiler.is_dynamo_compiling():
+            bypasses.note_inlined()
+        elif callers.want_local_rows(cls, name):
             return as_stored(func, *args, **kwargs)
         if name in ("__get__", "backward", "grad") or RULES.get(name) is as_stored:
             return RULES[name](func, *args, **kwargs)
@@ -65,7 +74,7 @@ class GatheredView(bypasses.Proxy):
                 x.writes[0] = _write_back(x.source, x.gathered)
         if first is not None and is_in_place(func):
             return None if result is None else first
-        if isinstance(first, GatheredView) and _may_view(name, is_pointwise):
+        if isinstance(first, GatheredView) and _may_view(func, name, is_pointwise):
             return _as_views(result, first.source, first.gathered, first.writes)
         return result
 
@@ -108,7 +117,7 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
     for source, copy in pairs:
         if result is copy:
             return source
-    if _may_view(name, is_pointwise):
+    if _may_view(func, name, is_pointwise):
         result = _as_views(result, *pairs[0], [note_write(sources[0], 0)])
     if name in _VIEWS or isinstance(result, GatheredView):
         return result
@@ -125,9 +134,9 @@ def resizing() -> ValueError:
     )
 
 
-def _may_view(name: str, is_pointwise: bool) -> bool:
+def _may_view(func: Any, name: str, is_pointwise: bool) -> bool:
     """A gathered copy has strides of its own, so `contiguous` and its kin say nothing."""
-    if name in _VIEWS:
+    if name in _VIEWS or is_view_op(func):
         return True
     return not (torch.compiler.is_compiling() or is_pointwise or name == "to")
 

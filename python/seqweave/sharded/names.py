@@ -56,6 +56,14 @@ def method_name(getter: Any) -> str:
 
 
 @constant
+def is_view_op(func: Any) -> bool:
+    """Whether it is one of `torch.ops`, and may give a view."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return any(getattr(func, overload).is_view for overload in func.overloads())
+    return isinstance(func, torch._ops.OpOverload) and func.is_view
+
+
+@constant
 def is_in_place(func: Any) -> bool:
     """Whether it writes to its first argument."""
     name = name_of(func)[0]

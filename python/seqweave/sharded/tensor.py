@@ -55,7 +55,9 @@ class Sharded(Proxy):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, is_pointwise = name_of(func)
         kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling() and callers.want_local_rows(cls, name):
+        if torch.compiler.is_dynamo_compiling():
+            bypasses.note_inlined()
+        elif callers.want_local_rows(cls, name):
             return as_stored(func, *args, **kwargs)
         rule = RULES.get(name, RULES[POINTWISE] if is_pointwise else None)
         if rule is not None and kwargs.get("out") is None:
