@@ -4,8 +4,9 @@ Each is wrapped once, and does as before for all other tensors.
 """
 
 import sys
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.nn.functional as F
@@ -48,10 +49,21 @@ def watch_compiler() -> None:
 
 @constant
 def note_inlined() -> None:
-    """So that the graph runs on the stored rows. The compiler notes only some of its ways here."""
+    """The graph has the rules in it, so it must run on the stored rows, and not ask them again."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    InstructionTranslator.current_tx().output.torch_function_subclass_inlined = True
+    graph = InstructionTranslator.current_tx().output
+    vars(graph)["call_user_compiler"] = partial(_compiled_for_stored_rows, ref(graph))
+
+
+def _compiled_for_stored_rows(graph: Any, *args: Any) -> Any:
+    compiled = type(graph()).call_user_compiler(graph(), *args)
+
+    def run(*inputs: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return compiled(*inputs)
+
+    return run
 
 
 @cache
@@ -85,6 +97,7 @@ def _watch_compiler() -> None:
             return unpack(self, tx, *args, **kwargs)
         return list(self.call_method(tx, "unbind", [], {}).items)
 
+    torch.compiler.allow_in_graph(F.rms_norm)  # torch 2.11 cannot trace its way to a subclass.
     tensor.unpack_var_sequence = unpacked
     dispatch._flatten_vts, function.torch_function_override_enabled = with_tuples, asks
 
