@@ -1,9 +1,11 @@
 """Parallelized models on NCCL ranks, against one process on the same GPU."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 import seqweave as sw
@@ -22,7 +24,9 @@ def assert_same_step(group, model, reference, inputs, output):
     results = []
     for module in model, reference:
         module.zero_grad()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # On cuDNN, stock Flux's own gradients were seen to be garbage under torch 2.11.
+        kernels = nullcontext() if module is model else sdpa_kernel(SDPBackend.MATH)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), kernels:
             out = module(**inputs)[output].float()
             weights = torch.linspace(-1, 2, out.numel(), device=out.device)
             (out.flatten() * weights).sum().backward()

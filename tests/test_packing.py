@@ -115,7 +115,7 @@ def test_a_cuda_graph_replays_a_layout_first_seen_during_capture():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_kernels_launch_on_the_tensors_device():
     with torch.cuda.device(0):
-        checks.random_layout_matches_indexing("cuda:1", 0)
+        for_all(checks.messages(), 2, partial(checks.layout_matches_indexing, "cuda:1"))
         assert torch.cuda.current_device() == 0
 
 

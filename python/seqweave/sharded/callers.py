@@ -4,26 +4,29 @@ import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
-from torch._guards import CompileContext
+from torch._guards import _TLS as _compiler
 from torch.distributed import ProcessGroup
 
 from seqweave.ranks.failures import is_guarded
 from seqweave.ranks.peers import in_backward
 from seqweave.sharded.bypasses import watch_compiler
+from seqweave.sharded.names import name_of
 
 # Checkpointing of other makes calls these on the way to its rerun.
 _KEEP_THE_CUT = {"detach", "to", "cuda", "clone", "data", "backward", "grad"}
+_SIZE = torch.Tensor.size
 
 
-def want_local_rows(subclass: type, name: str) -> bool:
+def want_local_rows(subclass: type, func: Any) -> bool:
     """Whether the caller of a `__torch_function__` works on what this rank stores."""
-    if CompileContext.try_get() is not None:
+    if _compiler.__dict__.get("compile_context") is not None:
         _admit_to_compiled_graphs(subclass)
         watch_compiler()
         return True
-    caller = _module(sys._getframe(2)) if name == "size" else ""
+    caller = _module(sys._getframe(2)) if func is _SIZE else ""
     if caller.startswith("torch._dynamo"):
         return True
     if caller == "torch._functorch.vmap":
@@ -31,7 +34,7 @@ def want_local_rows(subclass: type, name: str) -> bool:
             f"{place_in_model()} hands a split tensor to vmap, which seqweave cannot follow. "
             "Pass it sw.whole(x)"
         )
-    if torch.is_grad_enabled() or not in_backward() or name in _KEEP_THE_CUT:
+    if torch.is_grad_enabled() or not in_backward() or name_of(func)[0] in _KEEP_THE_CUT:
         return False
     # A derivative is given this rank's rows of the gradient. A rerun is a forward again.
     for frame in _frames():

@@ -58,7 +58,7 @@ class GatheredView(bypasses.Proxy):
         (name, is_pointwise), kwargs = name_of(func), kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             bypasses.note_inlined()
-        elif callers.want_local_rows(cls, name):
+        elif callers.want_local_rows(cls, func):
             return as_stored(func, *args, **kwargs)
         if name in ("__get__", "backward", "grad") or RULES.get(name) is as_stored:
             return RULES[name](func, *args, **kwargs)

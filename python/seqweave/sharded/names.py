@@ -66,6 +66,9 @@ def is_view_op(func: Any) -> bool:
 @constant
 def is_in_place(func: Any) -> bool:
     """Whether it writes to its first argument."""
+    name = getattr(func, "__name__", "")
+    if not name.endswith("_"):
+        return False
     name = name_of(func)[0]
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
@@ -92,14 +95,8 @@ def in_usual_words(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, An
     return ((kwargs.pop("input"),) if not args and "input" in kwargs else args), kwargs
 
 
-@constant
 def takes(rule: Any, count: int, keywords: tuple[str, ...]) -> bool:
     """Whether a rule can be called with an operator, and such arguments."""
-    return _takes(rule, count, keywords)
-
-
-@cache
-def _takes(rule: Any, count: int, keywords: tuple[str, ...]) -> bool:
     try:
         inspect.signature(rule).bind(*range(1 + count), **dict.fromkeys(keywords))
     except TypeError:

@@ -123,11 +123,12 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(lead, Sharded):
         return NotImplemented
     cut = lead.cut
-    from_end = len(shape_of(lead)) - cut.dim
+    own_rows = local(lead)
+    from_end = own_rows.dim() - cut.dim
 
     def rows(x: Any) -> Any:
         if x is lead:
-            return local(x)
+            return own_rows
         return fitted(x, len(shape_of(x)) - from_end, cut) if isinstance(x, Tensor) else x
 
     result = func(*[rows(x) for x in args], **{name: rows(x) for name, x in kwargs.items()})
@@ -163,15 +164,15 @@ def _where(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def on_rows(func: Any, x: Any, last: int, args: Any, kwargs: dict[str, Any]) -> Any:
     """For an operator that mixes only the `last` dimensions of `x`."""
-    if not isinstance(x, Sharded) or x.cut.dim >= len(shape_of(x)) - last:
+    if not isinstance(x, Sharded) or x.cut.dim >= (rows := local(x)).dim() - last:
         return NotImplemented
     others = {name: whole(value) for name, value in kwargs.items()}
-    return placed(func(local(x), *[whole(value) for value in args], **others), x.cut)
+    return placed(func(rows, *[whole(value) for value in args], **others), x.cut)
 
 
 @rule("linear")
 def _linear(func: Any, x: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
-    is_bias_by_row = bias is not None and len(shape_of(bias)) > 1
+    is_bias_by_row = bias is not None and bias.dim() > 1
     return NotImplemented if is_bias_by_row else on_rows(func, x, 1, (weight, bias), {})
 
 

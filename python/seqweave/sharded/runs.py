@@ -3,28 +3,47 @@
 The integers may be a compiler's symbols, so branches stand in place of `min` and `max`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
+from typing import Any, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
 
 EVERY = -1  # as an owner: every rank holds these rows
 MOST_RUNS = 4096
 
 Runs = tuple[tuple[int, int], ...]  # lengths and owners
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _remembered(function: Function) -> Function:
+    """A model asks the same few questions for each of its operators."""
+    cached = lru_cache(maxsize=512)(function)
+
+    def answer(*args: Any) -> Any:
+        return function(*args) if is_dynamo_compiling() else cached(*args)
+
+    return cast(Function, answer)
+
+
+@_remembered
 def even(length: int, ranks: int, unit: int = 1) -> Runs:
     """`length` is a multiple of `unit`, with at least one for each rank."""
     return tuple([((length // unit + ranks - 1 - r) // ranks * unit, r) for r in range(ranks)])
 
 
+@_remembered
 def total(runs: Runs) -> int:
     return sum([length for length, _ in runs])
 
 
+@_remembered
 def held(runs: Runs, rank: int) -> int:
     return sum([length for length, owner in runs if owner in (rank, EVERY)])
 
 
+@_remembered
 def spans(runs: Runs, rank: int) -> list[tuple[int, int]]:
     """The starts and lengths of what `rank` holds."""
     found: list[tuple[int, int]] = []
@@ -49,6 +68,7 @@ def tidy(runs: Sequence[tuple[int, int]]) -> Runs:
     return tuple(kept)
 
 
+@_remembered
 def between(runs: Runs, start: int, stop: int) -> Runs:
     kept, low = [], 0
     for length, owner in runs:
@@ -61,6 +81,7 @@ def between(runs: Runs, start: int, stop: int) -> Runs:
     return tuple(kept)
 
 
+@_remembered
 def scaled(runs: Runs, times: int, over: int = 1) -> Runs | None:
     """None if some rank would hold part of a row."""
     for length, _ in runs:
@@ -69,17 +90,20 @@ def scaled(runs: Runs, times: int, over: int = 1) -> Runs | None:
     return tuple([(length * times // over, owner) for length, owner in runs])
 
 
+@_remembered
 def are_equal(these: Runs, those: Runs) -> bool:
     return len(these) == len(those) and all(
         [a[1] == b[1] and a[0] == b[0] for a, b in zip(these, those, strict=True)]
     )
 
 
+@_remembered
 def is_simple(runs: Runs, ranks: int) -> bool:
     """Whether each rank has one run, in the ranks' order."""
     return [owner for _, owner in runs] == list(range(ranks))
 
 
+@_remembered
 def is_thin(runs: Runs, ranks: int) -> bool:
     """Whether some rank has no two rows of its own in a run."""
     return len(set([owner for length, owner in runs if owner != EVERY and length > 1])) < ranks

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
@@ -14,12 +15,13 @@ from seqweave.compiling import only_inlined
 from seqweave.plan.orders import Order
 from seqweave.sharded import bypasses, callers, runs
 from seqweave.sharded.bypasses import Proxy
-from seqweave.sharded.names import in_usual_words, name_of, takes
+from seqweave.sharded.names import constant, in_usual_words, name_of, takes
 from seqweave.sharded.runs import EVERY, Runs
 
 # Takes the operator and its arguments, and gives NotImplemented to leave them to the fallback.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+_found: dict[tuple[Any, ...], str] = {}
 POINTWISE, FALLBACK = "any pointwise operator", "any other"
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
@@ -53,20 +55,32 @@ class Sharded(Proxy):
     @classmethod
     @only_inlined()
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, is_pointwise = name_of(func)
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             bypasses.note_inlined()
-        elif callers.want_local_rows(cls, name):
+        elif callers.want_local_rows(cls, func):
             return as_stored(func, *args, **kwargs)
-        rule = RULES.get(name, RULES[POINTWISE] if is_pointwise else None)
-        if rule is not None and kwargs.get("out") is None:
-            given, named = in_usual_words(args, kwargs) if kwargs else (args, kwargs)
-            if given and takes(rule, len(given), tuple(named)):
-                result = rule(func, *given, **named)
-                if result is not NotImplemented:
-                    return result
+        given, named = in_usual_words(args, kwargs) if kwargs else (args, kwargs)
+        key = _rule_for(func, len(given), tuple(named))
+        if key is not None and (not named or named.get("out") is None):
+            result = RULES[key](func, *given, **named)
+            if result is not NotImplemented:
+                return result
         return RULES[FALLBACK](func, *args, **kwargs)
+
+
+@constant
+def _rule_for(func: Any, count: int, keywords: tuple[str, ...]) -> str | None:
+    """The key of the rule that can take such a call."""
+    call = func, count, keywords
+    if call in _found:
+        return _found[call]
+    name, is_pointwise = name_of(func)
+    key = name if name in RULES else POINTWISE if is_pointwise else None
+    if key is None or not count or not takes(RULES[key], count, keywords):
+        return None
+    _found[call] = key
+    return key
 
 
 def rule(names: str) -> Callable[[SomeRule], SomeRule]:
@@ -81,7 +95,7 @@ def rule(names: str) -> Callable[[SomeRule], SomeRule]:
 
 def call(func: Any, *args: Any, **kwargs: Any) -> Any:
     """How a rule uses other rules. Inside one, the compiler would run `func` on the local rows."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         for x in tree_leaves((args, kwargs)):
             if isinstance(x, Proxy):
                 return type(x).__torch_function__(func, (), args, kwargs)
@@ -95,6 +109,8 @@ def as_stored(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def local(x: Tensor) -> Tensor:
     """A plain view of this rank's rows."""
+    if not is_dynamo_compiling():  # This is quicker, but cannot be traced.
+        return x.as_subclass(Tensor)
     with DisableTorchFunctionSubclass():
         view: Tensor = torch.ops.aten.alias.default(x)
     return view
@@ -102,6 +118,8 @@ def local(x: Tensor) -> Tensor:
 
 def shape_of(x: Tensor) -> list[int]:
     """The whole's."""
+    if type(x) is Tensor:
+        return list(x.shape)
     with DisableTorchFunctionSubclass():
         shape = list(x.shape)
     if isinstance(x, Sharded):
@@ -117,11 +135,13 @@ def placed(
     is_irregular: bool = False,
 ) -> Tensor:
     """The tensor of which this rank has `rows`. It is cut as `cut`, but for `dim` and `held`."""
-    held = cut.runs if held is None else held
+    has_same_runs, held = held is None, cut.runs if held is None else held
     if len(held) == 0 or (len(held) == 1 and held[0][1] == EVERY):
         return rows
     x = rows.as_subclass(Sharded)
-    x.cut = Cut(cut.dim if dim is None else dim, held, cut.ranks, is_irregular)
+    dim = cut.dim if dim is None else dim
+    is_same = has_same_runs and dim == cut.dim and is_irregular == cut.is_irregular
+    x.cut = cut if is_same else Cut(dim, held, cut.ranks, is_irregular)
     return x
 
 

@@ -89,7 +89,10 @@ class _Parts:
         inputs, error = {}, None
         try:
             self.watch.refresh()
-            inputs = {**(self._settings(self.model) if self._settings else {}), **prepare()}
+            inputs = {
+                **(self._settings(self.model) if self._settings and self.split.check else {}),
+                **prepare(),
+            }
         except Exception as failure:  # The other ranks must hear of it, whatever it is.
             error = str(failure) if isinstance(failure, ValueError) else repr(failure)
         with self.split.forward(operation, inputs, self.model, error):
