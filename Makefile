@@ -35,7 +35,7 @@ $(DIFFSYNTH_VENV)/.installed: Makefile pyproject.toml setup.py
 # The import comes first because pytest would only skip.
 test-diffsynth: $(DIFFSYNTH_VENV)/.installed
 	$(<D)/bin/python -c "import diffsynth"
-	$(<D)/bin/python -m pytest tests/test_dropin_diffsynth.py tests/test_dropin_wan_model.py
+	$(<D)/bin/python -m pytest tests/dropin/test_dropin_diffsynth.py tests/dropin/test_dropin_wan_model.py
 
 # That venv's torch is built for CUDA.
 test-stand-in: $(DIFFSYNTH_VENV)/.installed

@@ -38,7 +38,7 @@ TINY = Case(tokens=64, heads=4, kv_heads=4, head_dim=8, peers=False)
 def benchmark(*args, **environment):
     return subprocess.run(
         [sys.executable, "-m", "benchmarks.attention", *map(str, args)],
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment},
         capture_output=True,
         text=True,

@@ -262,7 +262,7 @@ def test_vision_tower_runs_whole(ranks):
 
 
 def _gemma_text_model(group, folder):
-    manual = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "transformers.md").read_text()
     (recipe,) = (x for x in re.findall("```python\n(.*?)```", manual, re.S) if "Gemma3" in x)
     names = {"name": folder, "group": group, "sw": sw, "torch": torch}
     exec(recipe, names)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 diffusers = pytest.importorskip("diffusers")
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def _example(name):
