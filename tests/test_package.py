@@ -48,25 +48,31 @@ def test_an_untested_version_is_named(ranks):
     ranks(2).run(_parallelize_beside, f"{TESTED['trl']}0.0")
 
 
-def _nodes():
-    return [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+def _nodes(sources=SOURCES):
+    return [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
 
 
 def _is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
-def test_torch_still_has_each_private_name():
+def _private_torch_names(sources):
     paths = set()
-    for node in _nodes():
+    for node in _nodes(sources):
         if isinstance(node, ast.ImportFrom) and node.module:
             paths |= {f"{node.module}.{alias.name}" for alias in node.names}
         elif isinstance(node, ast.Attribute):
             paths.add(ast.unparse(node))
-    paths = {
-        p for p in paths if re.fullmatch(r"torch[\w.]*\._[\w.]+", p) and p.startswith("torch.")
-    }
-    paths = {p for p in paths if torch.version.cuda or "._cuda_" not in p}
+    return {p for p in paths if re.fullmatch(r"torch(\.\w+)*\._[a-zA-Z][\w.]*", p)}
+
+
+def test_private_torch_names_stay_in_their_modules():
+    users = {path.stem for path in SOURCES if _private_torch_names([path])}
+    assert users == {"torch_private", "sdpa", "compiling", "bypasses", "callers", "launcher"}
+
+
+def test_torch_still_has_each_private_name():
+    paths = {p for p in _private_torch_names(SOURCES) if torch.version.cuda or "._cuda_" not in p}
 
     def is_gone(path):
         try:

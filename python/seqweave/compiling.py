@@ -6,10 +6,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _len_torch_dispatch_stack
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
+
+from seqweave.torch_private import OpOverload, uncompiled
 
 # Replaying a CUDA graph would skip the host code that exchanges the header.
 TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -28,7 +29,7 @@ def is_watched() -> bool:
 
 def between_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, without importing the compiler where nothing is compiled."""
-    disabled = torch._disable_dynamo(function)
+    disabled = uncompiled(function)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

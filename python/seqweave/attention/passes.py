@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from seqweave.attention import schedule
 from seqweave.attention.call import PlannedCall
@@ -18,6 +17,7 @@ from seqweave.attention.tracing import traced
 from seqweave.randomness import is_capturing, rank_stream, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard, guard_this_backward
+from seqweave.torch_private import has_dual_level, under_functorch
 from seqweave_ops import norm_rope
 from seqweave_ops.norm_rope import Transform
 
@@ -127,7 +127,7 @@ def unflatten(tensors: list[Any], structure: Any) -> Saved:
 
 
 def attend(call: PlannedCall, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None]) -> Tensor:
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    is_transformed = has_dual_level() or under_functorch()
     if torch.is_grad_enabled() or is_transformed:
         return cast(Tensor, _Attention.apply(call, seed, *inputs))
     return run_forward(call, inputs, seed)[0]

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch.distributed import ProcessGroup
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import _disable_current_modes
 
 from seqweave.plan.cost import Machine, rounded
 from seqweave.randomness import is_capturing
 from seqweave.ranks import transport
 from seqweave.ranks.agreement import confirm, share
+from seqweave.torch_private import without_dispatch_modes
 
 # Starting points. The probe replaces the rates of the link and the kernels, and the lanes.
 TYPICAL_CPU = Machine(
@@ -108,7 +108,7 @@ def _measure(
     """Every rate is rounded, so that the next run is likely to plan as this one does."""
     hosts = typical.hosts or (0,) * group.size()
     # Selective checkpointing must not record calls that its rerun will not make.
-    with _disable_current_modes(), sdpa_kernel(_ALL_BACKENDS):
+    with without_dispatch_modes(), sdpa_kernel(_ALL_BACKENDS):
         rates = share(group, _kernels(device, dtype))
         flops, second_flops, lanes = map(min, zip(*rates, strict=True))
         latency = _exchange_seconds(group, device, lambda sender, receiver: 16)

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
+from seqweave.torch_private import RecordFunctionFast
+
 # record_function is itself a dispatched operator, and costs several times as much.
-from torch._C._profiler import _RecordFunctionFast
 
 Mark = Callable[[str], AbstractContextManager[object]]
 # NVTX reports only to a tool that has named itself here before the process began.
@@ -17,7 +18,7 @@ _mark: Mark | None = torch.cuda.nvtx.range if _IS_RECORDED else None
 
 def traced(action: str, subject: str) -> AbstractContextManager[object]:
     name = f"seqweave::{action} {subject}"
-    return _RecordFunctionFast(name) if _mark is None else _also_marked(name, _mark)
+    return RecordFunctionFast(name) if _mark is None else _also_marked(name, _mark)
 
 
 @contextmanager
@@ -33,5 +34,5 @@ def marked_by(mark: Mark) -> Iterator[None]:
 
 @contextmanager
 def _also_marked(name: str, mark: Mark) -> Iterator[None]:
-    with _RecordFunctionFast(name), mark(name):
+    with RecordFunctionFast(name), mark(name):
         yield

@@ -17,6 +17,7 @@ from seqweave.group import Group, resolve_parallel
 from seqweave.ranks import transport
 from seqweave.ranks.agreement import agree, broadcast_bytes, broadcast_on_host
 from seqweave.ranks.failures import guard
+from seqweave.torch_private import devices_of
 
 
 def broadcast(item: Any, group: Group, *, src: int = 0, check: bool = True) -> Any:
@@ -83,7 +84,7 @@ def _fill(tensors: list[Tensor], group: ProcessGroup, src: int) -> None:
 
 
 def _carries_cpu_tensors(group: ProcessGroup) -> bool:
-    return any(device.type == "cpu" for device in group._device_types)
+    return any(device.type == "cpu" for device in devices_of(group))
 
 
 def _travels(value: object) -> bool:

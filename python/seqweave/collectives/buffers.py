@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seqweave.plan.orders import Order, OrderChoice, pieces_of
+from seqweave.torch_private import copy_each
 
 Shape = Sequence[int]
 Sizes = tuple[int, ...]
@@ -46,7 +47,7 @@ class Pieces(NamedTuple):
         buffer, places = self._buffer(x)
         lengths = self.sizes if self.order is None else self.order.lengths
         # Not split_with_sizes_copy: on CUDA it ignores strides, and divides by an empty length.
-        torch._foreach_copy_(places, x.split_with_sizes(lengths, self.dim))
+        copy_each(places, x.split_with_sizes(lengths, self.dim))
         return buffer
 
     def landing(self, output: Tensor) -> tuple[Tensor, Callable[[], object] | None]:

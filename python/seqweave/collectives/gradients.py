@@ -14,6 +14,7 @@ from seqweave.group import Group, resolve_parallel
 from seqweave.ranks import transport
 from seqweave.ranks.agreement import agree, share
 from seqweave.ranks.failures import guard
+from seqweave.torch_private import copy_each, flatten_dense, unflatten_dense
 
 Parameters = nn.Module | Mapping[str, Tensor]
 
@@ -123,9 +124,9 @@ def _start(bucket: list[Tensor], group: ProcessGroup, average: bool) -> Handle:
     if len(bucket) == 1 and bucket[0].is_contiguous() and not bucket[0].is_conj():
         flat = bucket[0]
     else:
-        flat = torch._utils._flatten_dense_tensors(bucket).resolve_conj()
-        pieces = torch._utils._unflatten_dense_tensors(flat, bucket)
-        then = partial(torch._foreach_copy_, bucket, pieces)
+        flat = flatten_dense(bucket).resolve_conj()
+        pieces = unflatten_dense(flat, bucket)
+        then = partial(copy_each, bucket, pieces)
     if average:
         flat.div_(group.size())
     return Handle(flat, transport.all_reduce(group, flat, "sum"), then)

@@ -13,6 +13,7 @@ from seqweave.collectives.request import place_in
 from seqweave.compiling import between_graphs
 from seqweave.plan.rows import consecutive
 from seqweave.ranks.agreement import agree
+from seqweave.torch_private import forward_hooks_on
 
 
 class Positions:
@@ -129,6 +130,6 @@ def _is_plain(norm: nn.Module) -> bool:
 
     DiffSynth's VRAM management and offloading wrap or hook it, and fetch the weight only then.
     """
-    hooked = norm._forward_pre_hooks or norm._forward_hooks or "forward" in vars(norm)
+    hooked = forward_hooks_on(norm) or "forward" in vars(norm)
     stock = type(norm).__name__ == "RMSNorm" and norm.weight is not None and norm.eps is not None
     return stock and not hooked

@@ -21,6 +21,7 @@ from seqweave.randomness import is_capturing, next_seed, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
 from seqweave.sharded import SequenceGroup
+from seqweave.torch_private import uncompiled
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 
@@ -84,7 +85,7 @@ class Split:
             with nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw):
                 yield
 
-    @torch._disable_dynamo
+    @uncompiled
     def _agree_on_forward(
         self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
     ) -> tuple[int | None, bool]:
@@ -107,7 +108,7 @@ class Split:
             seed = agree(self.group, operation, {}, [seed])[0][0]
         return seed if is_shared else None, has_dropout
 
-    @torch._disable_dynamo
+    @uncompiled
     def agree_on_inputs(
         self,
         operation: str,

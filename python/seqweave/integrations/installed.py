@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from seqweave.integrations.common import Split
+from seqweave.torch_private import children_of
 
 Install = Callable[[Any, Split], object]
 
@@ -50,7 +51,7 @@ def unwrap(model: Any) -> Any:
         return unwrap(model.module)
     if is_a(model, "peft", "PeftModel"):
         return unwrap(model.get_base_model())
-    children = model._modules if isinstance(model, nn.Module) else {}
+    children = children_of(model) if isinstance(model, nn.Module) else {}
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):
         if name in children:
             return unwrap(children[name])

@@ -9,6 +9,7 @@ from torch import nn
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import unwrap
+from seqweave.torch_private import children_of, forward_hooks_on
 
 
 class Patch:
@@ -76,8 +77,8 @@ class Watch:
     def _look(self) -> list[Any]:
         return [
             (
-                *module._modules.values(),
-                len(module._forward_pre_hooks) + len(module._forward_hooks),
+                *children_of(module).values(),
+                forward_hooks_on(module),
                 type(module).forward,
                 processor := vars(module).get("processor"),
                 type(processor).__call__ if callable(processor) else None,
@@ -137,4 +138,4 @@ def find(model: nn.Module, pattern: str, must_exist: bool = True) -> list[nn.Mod
 
 
 def _children(parent: nn.Module, name: str) -> Iterator[nn.Module]:
-    return (m for key, m in parent._modules.items() if m is not None and name in ("*", key))
+    return (m for key, m in children_of(parent).items() if m is not None and name in ("*", key))

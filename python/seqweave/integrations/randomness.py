@@ -3,10 +3,11 @@
 from torch import nn
 
 from seqweave.compiling import between_graphs
+from seqweave.torch_private import Dropout
 
 
 def is_dropout(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+    return isinstance(module, Dropout) and module.p > 0
 
 
 @between_graphs

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from seqweave.integrations.fingerprint import fingerprints, number_of
 from seqweave.integrations.randomness import is_dropout
 from seqweave.ranks.agreement import share
+from seqweave.torch_private import forward_hooks_on, own_parameters
 
 # The attributes in which each of PEFT's layers keeps its state.
 _ADAPTER_STATE = {
@@ -22,7 +23,7 @@ _SAMPLE = 256  # values compared of each weight
 
 def settings_of(model: nn.Module) -> dict[str, str]:
     modules = list(model.modules())
-    weights = (p for module in modules for p in module._parameters.values() if p is not None)
+    weights = (p for module in modules for p in own_parameters(module).values() if p is not None)
     flags = {
         "training mode": [module.training for module in modules],
         "gradient checkpointing": [bool(vars(m).get("gradient_checkpointing")) for m in modules],
@@ -39,7 +40,7 @@ def settings_of(model: nn.Module) -> dict[str, str]:
 def hook_count(model: nn.Module) -> int:
     """Of those that may be handed sharded tensors."""
     _, *parts = model.modules()
-    return sum(len(part._forward_pre_hooks) + len(part._forward_hooks) for part in parts)
+    return sum(forward_hooks_on(part) for part in parts)
 
 
 def compare_weights(model: nn.Module, group: ProcessGroup, operation: str) -> None:

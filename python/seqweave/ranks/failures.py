@@ -10,13 +10,13 @@ from types import TracebackType
 
 import torch
 from torch.distributed import ProcessGroup
-from torch.utils.checkpoint import _StopRecomputationError
 
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
 from seqweave.ranks.agreement import agree, agree_later, confirm
 from seqweave.ranks.errors import Failure
-from seqweave.ranks.peers import KNOWN, Peers, Stretch, Visitors, in_backward, peers_of
+from seqweave.ranks.peers import KNOWN, Peers, Stretch, Visitors, peers_of
+from seqweave.torch_private import StopRecomputation, after_backward, in_backward
 
 WATCH_SECONDS = 0.5  # between looks at the store, while a stretch is open
 _UNGUARDED = nullcontext()
@@ -56,7 +56,7 @@ def is_guarded(group: ProcessGroup | None) -> bool:
 def guard_this_backward(group: ProcessGroup) -> None:
     """Guard the rest of this backward pass, for an unchecked call whose forward was guarded."""
     if in_backward() and not is_guarded(group):
-        torch.autograd.Variable._execution_engine.queue_callback(_BackwardGuard(group))
+        after_backward(_BackwardGuard(group))
         confirm(group, _BACKWARD)
 
 
@@ -77,7 +77,7 @@ class _Guard:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         # That one is how checkpointing ends a rerun that has given all it needs.
-        if error is None or isinstance(error, _StopRecomputationError):
+        if error is None or isinstance(error, StopRecomputation):
             self.close(None)
             return
         failure = Failure.of(error)

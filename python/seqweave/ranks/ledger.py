@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from seqweave.torch_private import collectives_issued
 from seqweave_ops import backend
 
 # A GPU's launch queue keeps a rank from running further ahead than this.
@@ -43,7 +44,7 @@ class Ledger:
     def clear(self) -> None:
         """At a point that all ranks have reached."""
         self._entries.clear()
-        self._origin = self.backend._get_sequence_number_for_group()
+        self._origin = collectives_issued(self.backend)
 
     def note(self, entry: Entry) -> None:
         """Before the start. If that then fails, the position does not move past the entry."""
@@ -77,7 +78,7 @@ class Ledger:
         return None
 
     def _position(self) -> int:
-        return int(self.backend._get_sequence_number_for_group()) - self._origin
+        return collectives_issued(self.backend) - self._origin
 
     def _scratch(self, nbytes: int) -> Tensor | None:
         try:

@@ -21,6 +21,7 @@ from torch.distributed import ProcessGroup
 from seqweave.ranks.errors import Failure, group_lost, peer_error, quoted
 from seqweave.ranks.ledger import Entry, Ledger
 from seqweave.ranks.side_group import Header, SideGroup, Status, disconnect
+from seqweave.torch_private import backend_of, devices_of, in_backward
 
 _TWO_THREADS = "two threads using the group at once, whose calls may pair up wrongly between ranks"
 
@@ -250,16 +251,12 @@ def are_unanimous(headers: list[Header]) -> bool:
     return all(h.digest == headers[0].digest and h.status == Status.FINE for h in headers)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _ledgers(group: ProcessGroup) -> dict[str, Ledger]:
     """By device type. gloo serves two with one backend, and either's buffers suit it."""
     by_name: dict[str, Ledger] = {}
     ledgers = {}
-    for device in sorted(group._device_types, key=lambda device: device.type != "cpu"):
-        backend: Any = group._get_backend(device)
+    for device in sorted(devices_of(group), key=lambda device: device.type != "cpu"):
+        backend: Any = backend_of(group, device)
         if backend.name() not in by_name:
             # The watching thread has a current device of its own.
             by_name[backend.name()] = Ledger(backend, torch.empty(0, device=device).device)

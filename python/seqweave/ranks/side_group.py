@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from seqweave.torch_private import backend_of, devices_of, set_timeout, timeout_in
+
 MAX_LENGTHS = 13
 
 # A digest of the call, the rank's Status, how many lengths follow, and the lengths.
@@ -37,8 +39,8 @@ class SideGroup:
 
     def __init__(self, group: ProcessGroup) -> None:
         rank, self._size = group.rank(), group.size()
-        self._options = group._get_backend(group._device_types[0]).options
-        self._timeout = self._options._timeout
+        self._options = backend_of(group, devices_of(group)[0]).options
+        self._timeout = timeout_in(self._options)
         # dist.new_group would need the ranks outside the group to call it too.
         store = dist.PrefixStore(f"seqweave/{self._size}", group.get_group_store())
         # A destroyed group leaves its addresses in the store, and a later one may get its name.
@@ -65,9 +67,9 @@ class SideGroup:
         return len(self._works)
 
     def gather_headers(self, header: Header) -> list[Header]:
-        if self._options._timeout != self._timeout:
-            self._timeout = self._options._timeout
-            self._gloo._set_default_timeout(self._timeout)
+        if timeout_in(self._options) != self._timeout:
+            self._timeout = timeout_in(self._options)
+            set_timeout(self._gloo, self._timeout)
         digest, status, lengths = header
         padding = [0] * (MAX_LENGTHS - len(lengths))
         self._sent[:] = _HEADER.pack(digest, status, len(lengths), *lengths, *padding) * self._size

@@ -13,11 +13,12 @@ from seqweave.ranks.agreement import agree
 from seqweave.recurrent.carry import scan_segments
 from seqweave.recurrent.segments import Documents, cut
 from seqweave.recurrent.summary import Recurrence
+from seqweave.torch_private import uncompiled
 
 Boundaries = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
-@torch._disable_dynamo  # The segments differ between batches and between ranks.
+@uncompiled  # The segments differ between batches and between ranks.
 def scan(
     recurrence: Recurrence,
     inputs: Sequence[Tensor],

@@ -10,9 +10,9 @@ from weakref import ref
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 
 from seqweave.sharded.names import constant
+from seqweave.torch_private import DisableTorchFunctionSubclass, tree_leaves
 
 SCRIPTS: Any = torch.ScriptFunction, torch.ScriptMethod
 
@@ -60,7 +60,7 @@ def _compiled_for_stored_rows(graph: Any, *args: Any) -> Any:
     compiled = type(graph()).call_user_compiler(graph(), *args)
 
     def run(*inputs: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return compiled(*inputs)
 
     return run

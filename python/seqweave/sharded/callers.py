@@ -11,9 +11,9 @@ from torch._guards import _TLS as _compiler
 from torch.distributed import ProcessGroup
 
 from seqweave.ranks.failures import is_guarded
-from seqweave.ranks.peers import in_backward
 from seqweave.sharded.bypasses import watch_compiler
 from seqweave.sharded.names import name_of
+from seqweave.torch_private import in_backward
 
 # Checkpointing of other makes calls these on the way to its rerun.
 _KEEP_THE_CUT = {"detach", "to", "cuda", "clone", "data", "backward", "grad"}

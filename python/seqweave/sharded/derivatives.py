@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves, tree_map
 
-from seqweave.ranks.peers import in_backward
 from seqweave.sharded.bypasses import Proxy
 from seqweave.sharded.fallback import GatheredView, plain
 from seqweave.sharded.runs import EVERY
@@ -24,6 +22,7 @@ from seqweave.sharded.tensor import (
     rule,
     summed,
 )
+from seqweave.torch_private import in_backward, tree_leaves, tree_map
 
 
 def _unwrapped(tree: Any) -> Any:

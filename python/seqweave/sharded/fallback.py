@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from seqweave.compiling import only_inlined
 from seqweave.sharded import bypasses, callers, runs
@@ -32,6 +31,7 @@ from seqweave.sharded.tensor import (
     shape_of,
     whole,
 )
+from seqweave.torch_private import tree_leaves, tree_map, writes_to
 
 _log = logging.getLogger("seqweave")
 _writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
@@ -164,11 +164,11 @@ def _versions(func: Any, *operands: Any) -> list[tuple[Tensor, int | None]]:
     if not _is_script(func):
         return []
     tensors = [x for x in tree_leaves(operands) if isinstance(x, Tensor)]
-    return [(x, None if x.is_inference() else x._version) for x in tensors]
+    return [(x, writes_to(x)) for x in tensors]
 
 
 def _changed(versions: list[tuple[Tensor, int | None]]) -> list[Tensor]:
-    return [x for x, version in versions if version is None or x._version != version]
+    return [x for x, version in versions if version is None or writes_to(x) != version]
 
 
 def _write_back(x: Sharded, gathered: Tensor) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from seqweave.torch_private import OpOverload, OpOverloadPacket, schemas_of
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -58,9 +60,9 @@ def method_name(getter: Any) -> str:
 @constant
 def is_view_op(func: Any) -> bool:
     """Whether it is one of `torch.ops`, and may give a view."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, OpOverloadPacket):
         return any(getattr(func, overload).is_view for overload in func.overloads())
-    return isinstance(func, torch._ops.OpOverload) and func.is_view
+    return isinstance(func, OpOverload) and func.is_view
 
 
 @constant
@@ -76,13 +78,9 @@ def is_in_place(func: Any) -> bool:
 @constant
 def written_by_schema(func: Any) -> tuple[int | str, ...]:
     """The places and names of the arguments that one of `torch.ops` may write to."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        schemas = list(func._schemas.values())
-    else:
-        schemas = [func._schema] if isinstance(func, torch._ops.OpOverload) else []
     return tuple(
         key
-        for schema in schemas
+        for schema in schemas_of(func)
         for place, x in enumerate(schema.arguments)
         if x.is_write
         for key in ((x.name,) if x.kwarg_only else (x.name, place))
@@ -122,7 +120,7 @@ def _name_of(func: Any) -> tuple[str, bool]:
 
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return name in _UNTAGGED
     tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
     others = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}

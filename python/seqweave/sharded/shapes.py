@@ -25,6 +25,7 @@ from seqweave.sharded.tensor import (
     strided,
     whole,
 )
+from seqweave.torch_private import break_graph
 
 
 def integers(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -140,7 +141,7 @@ def _transpose(func: Any, x: Sharded, *args: Any, **kwargs: Any) -> Any:
 @rule(" ".join(RESHAPES_IN_PLACE))
 def _in_place(func: Any, x: Sharded, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()  # It cannot follow a change of `cut`.
+        break_graph()  # It cannot follow a change of `cut`.
     name = name_of(func)[0]
     new = call(getattr(Tensor, name[:-1]), x, *args, **kwargs)
     if not isinstance(new, Sharded):

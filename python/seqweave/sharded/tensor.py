@@ -5,10 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
 from seqweave.collectives import all_gather, all_reduce
 from seqweave.compiling import only_inlined
@@ -17,6 +15,7 @@ from seqweave.sharded import bypasses, callers, runs
 from seqweave.sharded.bypasses import Proxy
 from seqweave.sharded.names import constant, in_usual_words, name_of, takes
 from seqweave.sharded.runs import EVERY, Runs
+from seqweave.torch_private import DisableTorchFunctionSubclass, tree_leaves
 
 # Takes the operator and its arguments, and gives NotImplemented to leave them to the fallback.
 Rule = Callable[..., Any]

@@ -1,16 +1,19 @@
 """diffusers' attention backends, whose kernels would see a shard for the whole."""
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
+from seqweave.integrations.diffusers.private import (
+    attention_backends,
+    backend_set_on,
+    default_backend,
+)
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.products import attend
 
-_DISPATCH = "diffusers.models.attention_dispatch"
 _OF_SDPA = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 # By what a backend's name holds; the first that fits.
 _KERNELS = {
@@ -24,16 +27,14 @@ _KERNELS = {
 
 def route_backends() -> None:
     """Make each backend hand sharded tensors to `sw.attention`. Others go on as before."""
-    dispatch = sys.modules.get(_DISPATCH)
-    backends = dispatch._AttentionBackendRegistry._backends if dispatch else {}
+    backends = attention_backends()
     for name, function in backends.items():
         if "native" not in name.value and not hasattr(function, "seqweave_kernel"):
             backends[name] = _routed(function, _kernel_for(name.value))
 
 
 def kernel_of(processor: Any) -> str | None:
-    registry = sys.modules[_DISPATCH]._AttentionBackendRegistry
-    return _kernel_for((processor._attention_backend or registry._active_backend).value)
+    return _kernel_for((backend_set_on(processor) or default_backend()).value)
 
 
 def _kernel_for(backend: str) -> str | None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+
+from seqweave.torch_private import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 
 def batch_size(inputs: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.noise import random_state
+from seqweave.integrations.diffusers.private import INTERRUPT, execution_device
 from seqweave.integrations.fingerprint import number_of
 from seqweave.ranks.agreement import agree, share
 
@@ -29,7 +30,7 @@ class Steps:
         generator: Any,
     ) -> None:
         self._pipeline, self._split, self._pause = pipeline, split, pause
-        self._generator, self._device = generator, pipeline._execution_device
+        self._generator, self._device = generator, execution_device(pipeline)
         self._in_callback = False
 
     def with_callbacks(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -56,9 +57,9 @@ class Steps:
         """Set `_interrupt` on all ranks if any has it. A callback's look at it does not count."""
         if self._in_callback:
             return
-        own = bool(getattr(self._pipeline, "_interrupt", False))
+        own = bool(getattr(self._pipeline, INTERRUPT, False))
         if (True,) in agree(self._split.group, "a look at the pipeline's interrupt", {}, [own]):
-            self._pipeline._interrupt = True
+            setattr(self._pipeline, INTERRUPT, True)
 
     def _call_back(self, name: str, callback: Callable[..., Any] | None, *args: Any) -> Any:
         values = dict(args[-1]) if name == _ON_STEP_END else {"latents": args[-1]}
@@ -89,6 +90,6 @@ class Steps:
             name: value
             for name, value in vars(self._pipeline).items()
             if isinstance(value, int | float)
-            and name != "_interrupt"
+            and name != INTERRUPT
             and isinstance(getattr(type(self._pipeline), name[1:], None), property)
         }

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
 from seqweave.integrations.diffusers.models import diffusers_hooks
 from seqweave.integrations.diffusers.noise import random_state
+from seqweave.integrations.diffusers.private import context_of, is_stateful
 from seqweave.integrations.installed import is_a
+from seqweave.torch_private import children_of, forward_hooks_on, tree_leaves, writes_to
 
 ALL_PASSES = ""  # in the place of a cache context's name, for state that is not kept by context
 
@@ -21,7 +22,7 @@ _USE_ONE_DIMENSION = "Pass a 1-D group, which splits only the sequence"
 
 
 def stateful_hooks(model: nn.Module) -> list[Any]:
-    return [hook for m in model.modules() for hook in diffusers_hooks(m) if hook._is_stateful]
+    return [hook for m in model.modules() for hook in diffusers_hooks(m) if is_stateful(hook)]
 
 
 def state_key(model: nn.Module) -> str | None:
@@ -36,17 +37,17 @@ def state_key(model: nn.Module) -> str | None:
         if not managers or not type(hook).__module__.startswith("diffusers."):
             return ALL_PASSES
         # Outside any context, the hooks name one themselves on the lane that runs them.
-        keys |= {x._context.name if x._context else "inference" for x in managers}
+        keys |= {x.name if x else "inference" for x in map(context_of, managers)}
     return ALL_PASSES if len(keys) > 1 else next(iter(keys), None)
 
 
 def processors(model: nn.Module) -> frozenset[str]:
-    found = (vars(m).get("processor") or m._modules.get("processor") for m in model.modules())
+    found = (vars(m).get("processor") or children_of(m).get("processor") for m in model.modules())
     return frozenset(type(processor).__name__ for processor in found if processor is not None)
 
 
 def count_hooks(model: nn.Module) -> int:
-    return sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in model.modules())
+    return sum(forward_hooks_on(m) for m in model.modules())
 
 
 def refuse_weights_outside(lane: ProcessGroup, name: str, model: nn.Module) -> None:
@@ -94,10 +95,9 @@ def _numbers(model: nn.Module) -> dict[str, Any]:
     return {key: x for key, x in vars(model).items() if isinstance(x, int | float)}
 
 
-def _versions(inputs: Any) -> list[tuple[int, int]]:
+def _versions(inputs: Any) -> list[tuple[int, int | None]]:
     return [
-        (id(x), x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0)
-        for x in tree_leaves(inputs)
+        (id(x), writes_to(x) if isinstance(x, torch.Tensor) else 0) for x in tree_leaves(inputs)
     ]
 
 

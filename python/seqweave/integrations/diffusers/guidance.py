@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves
 
 from seqweave.collectives import broadcast
 from seqweave.group import GuidanceMesh
@@ -27,11 +26,13 @@ from seqweave.integrations.diffusers.batches import batch_size, take_rows, try_r
 from seqweave.integrations.diffusers.lanes import Form, Lanes
 from seqweave.integrations.diffusers.parts import is_denoiser, parts_of
 from seqweave.integrations.diffusers.pending import Pending
+from seqweave.integrations.diffusers.private import execution_device
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.integrations.installed import unwrap
 from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree, share
 from seqweave.ranks.failures import guard
+from seqweave.torch_private import tree_flatten, tree_leaves
 
 _MOST_KINDS = 256
 _PLAIN = Tensor, type(None), str, numbers.Number, torch.dtype, torch.device
@@ -68,7 +69,7 @@ class Guidance:
     @contextmanager
     def side_by_side(self, pipeline: Any) -> Iterator[None]:
         """Around one call of the pipeline."""
-        device = pipeline._execution_device
+        device = execution_device(pipeline)
         denoisers = {x: name for name, x in parts_of(pipeline).items() if is_denoiser(name)}
         lanes = self._lanes = Lanes(self._mesh.across, device)
         try:

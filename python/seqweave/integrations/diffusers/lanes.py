@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from seqweave.collectives import all_gather
 from seqweave.integrations.diffusers.pending import Backlog
 from seqweave.ranks.agreement import agree, share
+from seqweave.torch_private import TreeSpec, tree_flatten, tree_unflatten
 
 _ALIGNMENT = 16  # bytes, enough for any dtype
 

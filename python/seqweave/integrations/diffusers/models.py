@@ -8,6 +8,7 @@ from torch import nn
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.backends import route_backends
 from seqweave.integrations.diffusers.plans import PLANS
+from seqweave.integrations.diffusers.private import backend_set_on, hook_registry
 from seqweave.integrations.general.model import split_module
 from seqweave.integrations.general.plan import Plan
 
@@ -22,7 +23,7 @@ def install_model(model: nn.Module, split: Split, plan: Plan | None = None) -> N
 
 
 def diffusers_hooks(module: nn.Module) -> list[Any]:
-    registry = vars(module).get("_diffusers_hook")
+    registry = hook_registry(module)
     return [] if registry is None else list(registry.hooks.values())
 
 
@@ -32,7 +33,7 @@ def _settings(model: nn.Module) -> dict[str, Any]:
     hooks: dict[str, Any] = {}
     for module in model.modules():
         if (processor := vars(module).get("processor")) is not None:
-            backend = getattr(processor, "_attention_backend", None)
+            backend = backend_set_on(processor)
             processors.add(f"{type(processor).__name__} on {backend}")
         for hook in diffusers_hooks(module):
             if type(hook).__name__.startswith("ContextParallel"):

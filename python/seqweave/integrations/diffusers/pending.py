@@ -6,7 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from seqweave.torch_private import (
+    DisableTorchFunctionSubclass,
+    tree_leaves,
+    tree_map_only,
+    uncompiled,
+    wrapper_subclass,
+)
 
 # What pipelines do to one pass's result before they start the next. Each gives one tensor, and
 # changes none. Any other use, even a look at the shape, waits for the values.
@@ -24,7 +31,7 @@ class Pending(Tensor):
     source: object  # the pass that it comes from
 
     @classmethod
-    @torch._disable_dynamo
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first, *others = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Pending))
@@ -55,7 +62,7 @@ class Backlog:
         self._is_broken = False
 
     def promise(self, source: object, compute: Callable[[], Tensor]) -> Tensor:
-        pending = Tensor._make_wrapper_subclass(Pending, ())
+        pending = wrapper_subclass(Pending, ())
         pending.backlog, pending.source = self, source
         self._promises.append((pending, compute))
         return pending
@@ -70,7 +77,7 @@ class Backlog:
             for pending, compute in promises:
                 with torch.no_grad():
                     value = compute().detach()
-                with torch._C.DisableTorchFunctionSubclass():
+                with DisableTorchFunctionSubclass():
                     torch.utils.swap_tensors(pending, value)
             self._is_broken = False
 

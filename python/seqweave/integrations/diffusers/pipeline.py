@@ -20,6 +20,7 @@ from seqweave.integrations.diffusers.parts import (
     is_denoiser,
     parts_of,
 )
+from seqweave.integrations.diffusers.private import execution_device
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments
 from seqweave.integrations.settings import compare_weights
@@ -57,7 +58,7 @@ class _Driver:
             inputs = {key: x for key, x in named.items() if not is_callback_option(key)}
             if split.check:
                 self._agree(pipeline, name, inputs)
-            stack.enter_context(first_ranks_noise(split, pipeline._execution_device))
+            stack.enter_context(first_ranks_noise(split, execution_device(pipeline)))
             pause = guidance.paused if guidance else nullcontext
             self.steps = Steps(pipeline, split, pause, inputs.get("generator"))
             stack.callback(setattr, self, "steps", None)

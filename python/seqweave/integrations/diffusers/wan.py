@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from seqweave.attention.norm_rope import NormRope
 from seqweave.integrations.diffusers.backends import kernel_of
+from seqweave.torch_private import forward_hooks_on
 
 
 def fused_attention(attn: Any) -> Callable[..., Tensor] | None:
@@ -23,7 +24,7 @@ def fused_attention(attn: Any) -> Callable[..., Tensor] | None:
 
 def _is_plain(norm: nn.Module) -> bool:
     # An offloaded or separately sharded norm has its weight only while it is being called.
-    is_hooked = "forward" in vars(norm) or norm._forward_pre_hooks or norm._forward_hooks
+    is_hooked = "forward" in vars(norm) or forward_hooks_on(norm)
     return type(norm) is nn.RMSNorm and not is_hooked
 
 

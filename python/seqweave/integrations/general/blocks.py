@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqweave.integrations.installed import unwrap
+from seqweave.torch_private import Convolution, children_of
 
 _LISTS = nn.ModuleList, nn.Sequential
 _COARSEST_ROWS = 16  # that a VAE folds into one
@@ -45,7 +46,7 @@ def main_argument(arguments: Mapping[str, Any]) -> str | None:
 
 def has_channels_first(block: nn.Module) -> bool:
     """Whether it takes [B, C, T]."""
-    layers = (x for x in block.modules() if isinstance(x, nn.Linear | nn.modules.conv._ConvNd))
+    layers = (x for x in block.modules() if isinstance(x, nn.Linear | Convolution))
     return isinstance(next(layers, None), nn.Conv1d | nn.ConvTranspose1d)
 
 
@@ -65,4 +66,4 @@ def row_unit(rows: int, ranks: int) -> int:
 
 
 def _is_block(module: nn.Module) -> bool:
-    return bool(module._modules) and next(module.parameters(), None) is not None
+    return bool(children_of(module)) and next(module.parameters(), None) is not None

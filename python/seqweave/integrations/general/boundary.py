@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from seqweave.attention.api import attention
 from seqweave.compiling import only_inlined
@@ -21,10 +20,10 @@ from seqweave.integrations.general.blocks import (
 )
 from seqweave.integrations.general.plan import Call, Rule
 from seqweave.integrations.patching import Arguments, Patch
-from seqweave.ranks.peers import in_backward
 from seqweave.sharded import SequenceGroup, Sharded, cut_evenly, runs, whole
 from seqweave.sharded.fallback import note_write, plain
 from seqweave.sharded.tensor import Cut, as_stored, fitted, placed
+from seqweave.torch_private import in_backward, tree_map, writes_to
 
 _CUTS = "seqweave cuts"  # in an autograd node's metadata, by output
 _REMEMBERED = 256  # shapes of a block's input
@@ -204,7 +203,7 @@ def _was_written(copy: Tensor) -> bool:
     """Compiled code counts its writes only in the version."""
     if torch.compiler.is_compiling():
         return False
-    return bool(note_write(copy, 0) or (not copy.is_inference() and copy._version))
+    return bool(note_write(copy, 0) or writes_to(copy))
 
 
 def _as_in_forward(x: Any) -> Any:

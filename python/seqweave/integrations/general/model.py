@@ -5,9 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from seqweave.collectives import broadcast
 from seqweave.integrations.common import Split
@@ -26,6 +24,7 @@ from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments, Patch, Watch, find
 from seqweave.sharded import Sharded
+from seqweave.torch_private import tree_leaves, tree_map, uncompiled
 
 Settings = Callable[[nn.Module], Mapping[str, Any]]  # that a library adds to what ranks compare
 
@@ -133,7 +132,7 @@ class SplitModel(_Parts):
         for block in ends:
             boundary(block).gather = gathered
 
-    @torch._disable_dynamo
+    @uncompiled
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.scope is None:
             raise not_through_call()
@@ -149,7 +148,7 @@ class SplitModel(_Parts):
         self.scope.enter_context(self.running(type(model).__name__, prepare))
         return self._arguments.passed(call.arguments, len(args))
 
-    @torch._disable_dynamo
+    @uncompiled
     def _end(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         """The user's later hooks get whole tensors, and the caller's generators."""
         if self.scope is None:
@@ -177,7 +176,7 @@ class _Scope(Patch):
         self.owner = owner
         self.replace(owner.model, name, self.call)
 
-    @torch._disable_dynamo(recursive=False)
+    @uncompiled(recursive=False)
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.model is None or self.owner.scope is not None:
             return self.original(*args, **kwargs)
@@ -222,7 +221,7 @@ class _Coding(Patch):
         self.arguments = Arguments(getattr(type(owner.model), method))
         self.replace(owner.model, name, self.call)
 
-    @torch._disable_dynamo(recursive=False)
+    @uncompiled(recursive=False)
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.model is None or self.owner.visit.depth:
             return self.original(*args, **kwargs)
@@ -230,7 +229,7 @@ class _Coding(Patch):
             self._begin(scope, args, kwargs)
             return self.original(*args, **kwargs)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _begin(self, scope: ExitStack, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = {
             key: x for key, x in vars(self.model).items() if key.startswith(("use_", "tile_"))

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
 from seqweave.sharded import Sharded, runs
 from seqweave.sharded.fallback import plain
 from seqweave.sharded.tensor import Cut, fitted, placed, shape_of
+from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
 
 class Rowwise(Patch):
@@ -40,7 +40,7 @@ class Rowwise(Patch):
             self._prove(rows, marks, cut)
         return tree_map_only(Tensor, lambda x: placed(x, cut), self.original(*rows[0], **rows[1]))
 
-    @torch._disable_dynamo
+    @uncompiled
     @torch.no_grad()
     def _prove(self, rows: Any, marks: Any, cut: Cut) -> None:
         dim, count = cut.dim, runs.held(cut.runs, cut.ranks.rank)

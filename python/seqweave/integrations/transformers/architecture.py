@@ -7,6 +7,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from seqweave.integrations.transformers.private import takes_attention_interface
 from seqweave.integrations.transformers.scans import calls_of
 
 _LAYER_TYPES = {
@@ -96,6 +97,6 @@ def _obstacle(decoder: Any) -> str | None:
             return f"{name} has a rotary embedding of its own, which depends on the length"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
-    if not decoder._can_set_attn_implementation():
+    if not takes_attention_interface(decoder):
         return "it has attention code of its own, outside transformers' AttentionInterface"
     return None

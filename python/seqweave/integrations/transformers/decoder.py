@@ -46,6 +46,7 @@ from seqweave.integrations.transformers.tokens import (
 )
 from seqweave.randomness import rank_stream
 from seqweave.recurrent import scan
+from seqweave.torch_private import uncompiled
 
 
 class HeadRequest(NamedTuple):
@@ -85,7 +86,7 @@ class Decoder(Forward):
     def rehearse(self, batch: int = 1) -> None:
         self._rehearsal.update(batch)
 
-    @torch._disable_dynamo
+    @uncompiled
     def layout(self, inputs: Inputs) -> TokenLayout:
         """For these inputs, which may be a head's."""
         batch, length = tokens_or_embeddings(inputs).shape[:2]
@@ -131,7 +132,7 @@ class Decoder(Forward):
                 output[name] = self._gathered(name, value, batch, layout)
         return as_asked(output, inputs, self.module)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _check(self, inputs: Inputs, request: HeadRequest) -> tuple[int, int]:
         """Refuse inputs that cannot be split. Give the batch size and the length."""
         refuse_cache(inputs)
@@ -148,7 +149,7 @@ class Decoder(Forward):
             check_bounds([*embedding_bounds(self.module, inputs), *request.bounds])
         return batch, length
 
-    @torch._disable_dynamo
+    @uncompiled
     def _positions(self, inputs: Inputs) -> Tensor:
         if inputs.get("position_ids") is not None:
             return inputs["position_ids"]
@@ -157,7 +158,7 @@ class Decoder(Forward):
             refuse(self.module, "it works out positions in a way of its own: pass position_ids")
         return numbering(self.module, inputs)
 
-    @torch._disable_dynamo  # It branches on the batch's values.
+    @uncompiled  # It branches on the batch's values.
     def _read(
         self, inputs: Inputs, outlines: object = None
     ) -> tuple[Tensor | None, Boundaries | None]:
@@ -169,7 +170,7 @@ class Decoder(Forward):
         at_gaps = reads_positions and splits_at_gaps(self.module, use_cache)
         return read_batch(inputs, self._takes_masks, at_gaps)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _mixer_documents(self, inputs: Inputs) -> Boundaries | None:
         given = (self.request and self.request.head_inputs) or {}
         withheld = {x: given.get(x) for x in (*PACKING, "position_ids") if inputs.get(x) is None}

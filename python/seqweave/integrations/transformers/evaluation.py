@@ -16,6 +16,7 @@ from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.groups import Groups, batch_of
 from seqweave.integrations.transformers.head import head_of
 from seqweave.integrations.transformers.patch import holding, shadowing
+from seqweave.integrations.transformers.private import on_device
 
 
 def evaluation_loop(
@@ -78,7 +79,7 @@ class _Rounds:
         # A group with no batch left repeats one, since sharded weights need all ranks.
         batch = self._batches[min(self._groups.index, len(self._batches) - 1)]
         # A collator may draw random numbers. Not _prepare_inputs, in which TRL generates.
-        batch = batch_of(0, self._trainer._prepare_input(batch), self._groups.own)
+        batch = batch_of(0, on_device(self._trainer, batch), self._groups.own)
         head = head_of(unwrap(self._trainer.model))
         with (
             holding(head, "whole_logits", not prediction_loss_only) if head else nullcontext(),

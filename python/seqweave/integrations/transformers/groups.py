@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_map_only
 
 from seqweave.collectives import broadcast
 from seqweave.integrations.transformers.patch import shadowing
+from seqweave.torch_private import tree_map_only
 
 
 class Groups:

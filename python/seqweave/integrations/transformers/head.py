@@ -26,6 +26,7 @@ from seqweave.integrations.transformers.patch import (
     refuse_cache,
     tokens_or_embeddings,
 )
+from seqweave.torch_private import uncompiled
 
 IGNORED = -100
 _ATTRIBUTE = "_seqweave_head"
@@ -63,7 +64,7 @@ class Head(Forward):
         self._loss_adds_up = False
         self.split.set_attribute(module, _ATTRIBUTE, self)
 
-    @torch._disable_dynamo
+    @uncompiled
     def rehearse(self, batch: int = 1) -> None:
         self._decoder.rehearse(batch)
         self._rehearsal.update(batch, self.module.loss_function)

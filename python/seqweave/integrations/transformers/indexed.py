@@ -21,6 +21,7 @@ from seqweave.integrations.transformers.patch import Inputs, LayerForward
 from seqweave.integrations.transformers.rerouting import Route, calls_among, rerouted, source_of
 from seqweave.integrations.transformers.sight import Sight
 from seqweave.integrations.transformers.tokens import Tokens
+from seqweave.torch_private import uncompiled
 
 _MASK_BUILDER = "create_compression_mask"
 
@@ -120,7 +121,7 @@ class IndexedForward(LayerForward):
     def fits(module: nn.Module) -> bool:
         return _calls(module) is not None
 
-    @torch._disable_dynamo
+    @uncompiled
     def run_split(self, mask: IndexMask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         with rerouted(
             _calls(self.module).source, _ROUTES | {_SELECTION_MASK: lambda *_, **__: mask}

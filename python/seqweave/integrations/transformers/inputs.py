@@ -1,12 +1,11 @@
 """How each of a decoder's inputs divides among ranks."""
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.layout import TokenLayout
 from seqweave.integrations.transformers.patch import Inputs
+from seqweave.torch_private import tree_leaves, uncompiled
 
 # The dimension along which an input has one entry a token.
 _TOKEN_DIMS = {
@@ -53,7 +52,7 @@ def own_inputs(inputs: Inputs, layout: TokenLayout) -> Inputs:
     return inputs | own
 
 
-@torch._disable_dynamo
+@uncompiled
 def _own_rows(marked: Tensor, layout: TokenLayout) -> Tensor:
     rows = marked.flatten().cumsum(0).view(marked.shape) - 1
     return layout.own(rows, 1)[layout.own(marked, 1)]

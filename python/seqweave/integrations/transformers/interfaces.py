@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -11,7 +10,9 @@ from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.indexed import IndexMask
 from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline
 from seqweave.integrations.transformers.patch import is_unsplit
+from seqweave.integrations.transformers.private import IMPLEMENTATION
 from seqweave.integrations.transformers.sight import sight_of
+from seqweave.torch_private import uncompiled
 
 NAME = "seqweave"
 
@@ -50,7 +51,7 @@ class ConfigView:
 
     @property
     def _attn_implementation(self) -> Any:
-        return self._config._attn_implementation if is_unsplit() else NAME
+        return getattr(self._config, IMPLEMENTATION) if is_unsplit() else NAME
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
         text = self._config.get_text_config(*args, **kwargs)
@@ -62,7 +63,7 @@ class ConfigView:
         return getattr(self._config, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if not (name.startswith("_attn_implementation") and value == NAME):
+        if not (name.startswith(IMPLEMENTATION) and value == NAME):
             setattr(self._config, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -77,7 +78,7 @@ class OuterView(ConfigView):
 
     @property
     def _attn_implementation(self) -> Any:
-        return self._config._attn_implementation
+        return getattr(self._config, IMPLEMENTATION)
 
     @property
     def text_config(self) -> ConfigView:
@@ -87,7 +88,7 @@ class OuterView(ConfigView):
         return ConfigView(self._config.get_text_config(*args, **kwargs), self.seqweave_masks)
 
 
-@torch._disable_dynamo
+@uncompiled
 def make_mask(
     *,
     config: ConfigView,

@@ -17,6 +17,7 @@ from seqweave.integrations.common import Split
 from seqweave.plan.orders import Order, held_sizes, order_for
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline
+from seqweave.torch_private import uncompiled
 
 Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
 
@@ -62,16 +63,16 @@ class TokenLayout:
         owned = zip(runs, self.pieces.owners, strict=True)
         return [run for run, owner in owned if run and owner == self.group.rank()]
 
-    @torch._disable_dynamo
+    @uncompiled
     def own(self, x: Tensor, dim: int) -> Tensor:
         own = shard(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
         return own.contiguous()
 
-    @torch._disable_dynamo
+    @uncompiled
     def whole(self, x: Tensor, dim: int) -> Tensor:
         return all_gather(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
 
-    @torch._disable_dynamo
+    @uncompiled
     def select(self, tokens: Tensor) -> tuple[Tensor, "TokenLayout"]:
         """Where this rank holds its part of the sorted `tokens`, and the layout of just those."""
         order = self.pieces

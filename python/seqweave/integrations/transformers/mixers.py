@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.patch import Inputs, LayerForward
 from seqweave.integrations.transformers.rerouting import Route, rerouted, source_of
 from seqweave.integrations.transformers.scans import FUSED, SPLIT, Scan, calls_of
+from seqweave.torch_private import uncompiled
 
 _MASK_BUILDER = "create_recurrent_attention_mask"
 
@@ -42,7 +42,7 @@ class MixerForward(LayerForward):
     def fits(module: nn.Module) -> bool:
         return calls_of(module) is not None
 
-    @torch._disable_dynamo
+    @uncompiled
     def run_split(self, mask: MixerMask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         calls = calls_of(self.module)
         assert calls is not None

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
+from seqweave.torch_private import uncompiled
 
 Inputs = dict[str, Any]
 
@@ -77,7 +77,7 @@ class LayerForward(Forward):
         raise NotImplementedError
 
     @classmethod
-    @torch._disable_dynamo
+    @uncompiled
     def patch(cls, decoder: nn.Module, split: Split) -> bool:
         """Tell whether any layer fits. Every forward asks, since `kernelize` removes patches."""
 

@@ -22,6 +22,7 @@ from seqweave.integrations.transformers.positions import NUMBERINGS, Numbering, 
 from seqweave.integrations.transformers.scans import Scan
 from seqweave.integrations.transformers.stage import staged, undone
 from seqweave.integrations.transformers.tokens import Attend
+from seqweave.torch_private import uncompiled
 
 _LENGTH = 8
 _POISONED = 3
@@ -58,7 +59,7 @@ class Rehearsal(Generic[Finding]):
             self._findings[True] = self._run((True,) * len(modules), batch)
         self._parts = [*modules, *others]
 
-    @torch._disable_dynamo
+    @uncompiled
     def finding(self, batch: int) -> Finding:
         """The script's answer for the mode that the model is in, or its refusal."""
         modes = tuple(module.training for module in self._model.modules())

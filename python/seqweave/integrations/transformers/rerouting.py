@@ -14,8 +14,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+
+from seqweave.torch_private import uncompiled
 
 Route = Callable[..., Any]  # gets the function that it replaces, then that function's arguments
 
@@ -55,7 +56,7 @@ class _Junction:
         self.users = 0
         self.route: ContextVar[Route | None] = ContextVar("route", default=None)
 
-    @torch._disable_dynamo
+    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         route = self.route.get()
         if route is None:

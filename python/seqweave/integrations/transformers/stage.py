@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from seqweave.integrations.transformers.patch import holding
+from seqweave.torch_private import TorchDispatchMode, own_buffers, schemas_of, tree_leaves
 
 aten = torch.ops.aten
 
@@ -43,7 +42,7 @@ def staged(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
 @contextmanager
 def undone(model: nn.Module) -> Iterator[None]:
     """Take back what the block does to the model's weights, buffers, counters and lists."""
-    tables: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), m._buffers)]
+    tables: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), own_buffers(m))]
     entries = [
         (table, name, value)
         for table in tables
@@ -92,7 +91,7 @@ class _Journal(TorchDispatchMode):
         self.overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, func._schema
+        kwargs, (schema,) = kwargs or {}, schemas_of(func)
         given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
         written = [
             given.get(x.name)

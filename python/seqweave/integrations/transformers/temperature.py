@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from seqweave.integrations.transformers.masks import Mask
 from seqweave.integrations.transformers.patch import Inputs, LayerForward
+from seqweave.torch_private import uncompiled
 
 
 class TunedForward(LayerForward):
@@ -16,7 +17,7 @@ class TunedForward(LayerForward):
     def fits(module: nn.Module) -> bool:
         return bool(vars(module).get("attn_temperature_tuning"))
 
-    @torch._disable_dynamo
+    @uncompiled
     def run_split(self, mask: Mask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         tokens = mask.tokens
         indices = torch.cat([torch.arange(run.start, run.stop) for run in tokens.runs])

@@ -13,6 +13,12 @@ from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.evaluation import evaluation_loop
 from seqweave.integrations.transformers.groups import Groups
 from seqweave.integrations.transformers.patch import shadowing
+from seqweave.integrations.transformers.private import (
+    COUNT_LABELS,
+    COUNT_TOKENS,
+    deny_remainder,
+    register_loader,
+)
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -52,8 +58,8 @@ class _SharedSamples:
             "get_eval_dataloader": partial(self._load, self._prepare),
             "get_test_dataloader": partial(self._load, self._prepare),
             "evaluation_loop": partial(evaluation_loop, trainer, self._groups),
-            "_get_num_items_in_batch": self._count_labels,
-            "_track_num_input_tokens": self._count_tokens_once,
+            COUNT_LABELS: self._count_labels,
+            COUNT_TOKENS: self._count_tokens_once,
         }
         for name, wrapper in wrappers.items():
             setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
@@ -83,9 +89,7 @@ class _SharedSamples:
         # A collator that draws random numbers must draw the same on a group's ranks.
         loader.worker_init_fn = partial(seed_worker, num_workers=loader.num_workers, rank=index)
         prepared = self._prepare(loader, count, index)
-        # Or gather_for_metrics would take the groups' token counts for samples, and drop some of
-        # them after a short last batch. No sample is dropped by this.
-        prepared._drop_last = True
+        deny_remainder(prepared)  # Or the groups' token counts would be taken for samples.
         return prepared
 
     def _prepare(self, loader: DataLoader[Any], count: int = 1, index: int = 0, **_: object) -> Any:
@@ -109,5 +113,5 @@ class _SharedSamples:
             non_blocking=accelerator.non_blocking,
             use_stateful_dataloader=accelerator.use_stateful_dataloader,
         )
-        accelerator._dataloaders.append(prepared)
+        register_loader(accelerator, prepared)
         return prepared

@@ -1,0 +1,118 @@
+"""torch's private names, so that a new release has one place to be checked against.
+
+Two kinds stay with the code that adapts them: attention operators in `attention/kernels/sdpa.py`,
+and the compiler's insides in `compiling.py`, `sharded/bypasses.py` and `sharded/callers.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+from torch._C._profiler import _RecordFunctionFast as RecordFunctionFast
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.distributed import ProcessGroup
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.nn.modules.dropout import _DropoutNd as Dropout
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import (
+    TreeSpec,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
+from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
+
+__all__ = [
+    "Convolution",
+    "DisableTorchFunctionSubclass",
+    "Dropout",
+    "OpOverload",
+    "OpOverloadPacket",
+    "RecordFunctionFast",
+    "StopRecomputation",
+    "TorchDispatchMode",
+    "TreeSpec",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+    "without_dispatch_modes",
+]
+
+uncompiled = torch._disable_dynamo  # The public one imports the compiler.
+under_functorch = torch._C._are_functorch_transforms_active
+copy_each = torch._foreach_copy_
+flatten_dense = torch._utils._flatten_dense_tensors
+unflatten_dense = torch._utils._unflatten_dense_tensors
+wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def writes_to(x: Tensor) -> int | None:
+    """How often `x` was written in place. An inference tensor keeps no count."""
+    return None if x.is_inference() else x._version
+
+
+def schemas_of(function: object) -> list[Any]:
+    if isinstance(function, OpOverloadPacket):
+        return list(function._schemas.values())
+    return [function._schema] if isinstance(function, OpOverload) else []
+
+
+def forward_hooks_on(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this keeps a shared module under each of its names."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def devices_of(group: ProcessGroup) -> list[torch.device]:
+    return group._device_types
+
+
+def backend_of(group: ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def collectives_issued(backend: Any) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
+def timeout_in(options: Any) -> Any:
+    return options._timeout
+
+
+def set_timeout(backend: Any, timeout: Any) -> None:
+    backend._set_default_timeout(timeout)
