@@ -72,7 +72,8 @@ def _benchmark(group):
     shape = wan.Shape(frames=1, height=2, width=4, heads=2, head_dim=12, ffn_dim=8, layers=1)
     results = wan.measure(group, torch.device("cpu"), shape, None, 1)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="differ by"):
-        patch.setattr(wan, "_peer", lambda model, ranks: model)  # Its gradients are not partial.
+        # Its gradients are not partial.
+        patch.setattr(wan, "under_diffusers", lambda model, ranks: model)
         wan.measure(group, torch.device("cpu"), shape, None, 1)
     return [(result.name, list(result.contenders)) for result in results]
 
