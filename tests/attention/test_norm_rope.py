@@ -239,7 +239,8 @@ def test_checkpointing(ranks, mode, passes):
 def test_only_a_norm_keeps_its_input_for_backward(form, kept):
     case = replace(WAN, sizes=(5,), form=form)
     inputs = case.local_inputs(0)
-    saved = sw.attention(group=None, **case.arguments(inputs)).grad_fn.saved_tensors
+    out = sw.attention(group=None, **case.arguments(inputs))  # It keeps its node alive.
+    saved = out.grad_fn.saved_tensors
     assert "".join(name for name in "qkv" if any(x is inputs[name] for x in saved)) == kept
 
 
