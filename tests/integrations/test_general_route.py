@@ -269,11 +269,22 @@ class _Doubled(torch.autograd.Function):
         return 2 * grad * ctx.saved_tensors[0], None
 
 
+class _Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x - x.mean(1, keepdim=True)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
 def _hand_written(group):
     model, reference = _pair(group, lambda x: _Doubled.apply(x, False))
     models.assert_same_step(model, reference, _tokens(), group, _outputs)
     for message, change in {
         "_Doubled mixes tokens": lambda x: _Doubled.apply(x, True),
+        "_Centred mixes tokens": _Centred.apply,
         "address to a kernel": lambda x: x + 0 * x.data_ptr(),
         "already split": lambda x: sw.all_gather(x, 1, group),
     }.items():

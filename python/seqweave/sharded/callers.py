@@ -1,13 +1,16 @@
 """Who is using a sharded tensor: the model, the compiler, or a hand-written derivative."""
 
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch._guards import _TLS as _compiler
+from torch.autograd.function import BackwardCFunction
 from torch.distributed import ProcessGroup
 
 from seqweave.ranks.failures import is_guarded
@@ -49,20 +52,33 @@ def refuse_own_backward() -> None:
     """The backward of a custom Function would know nothing of an exchange in its forward."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return
-    inner = None
     for frame in _frames():
-        if _is_apply(frame) and inner is not None:
-            function = frame.f_locals.get("cls")
-            if function is None or "checkpoint" in function.__name__.lower():
-                return
-            arguments = frame.f_locals["args"]
-            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments):
-                raise ValueError(
-                    f"{function.__qualname__} mixes tokens in an autograd Function, whose backward "
-                    "would see one rank's only. Write it in torch's operators, or as a custom_op"
-                )
+        if _is_apply(frame) and "self" in frame.f_locals:
             return
-        inner = frame
+        if (function := _function_with_forward(frame.f_code)) is None:
+            continue
+        contexts: list[Any] = [
+            x for x in frame.f_locals.values() if isinstance(x, BackwardCFunction)
+        ]
+        # Beside a setup_context, forward cannot tell whether a gradient will be asked for.
+        may_need_grad = not contexts or any(contexts[0].needs_input_grad)
+        if may_need_grad and "checkpoint" not in function.__name__.lower():
+            raise ValueError(
+                f"{function.__qualname__} mixes tokens in an autograd Function, whose backward "
+                "would see one rank's only. Write it in torch's operators, or as a custom_op"
+            )
+        return
+
+
+@cache
+def _function_with_forward(code: CodeType) -> type | None:
+    """Found by its code, because from torch 2.14 on `apply` leaves no frame."""
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) == code:
+            return kind
+        kinds += kind.__subclasses__()
+    return None
 
 
 def refuse_hook() -> None:
