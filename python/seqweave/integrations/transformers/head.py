@@ -106,12 +106,19 @@ class Head(Forward):
         is_row = isinstance(keep, int) or (isinstance(keep, Tensor) and keep.dim() == 1)
         return self._takes_indices and is_row
 
-    def _run(self, inputs: Inputs, request: HeadRequest) -> ModelOutput:
-        request = request._replace(use_cache=inputs.get("use_cache"), head_inputs=inputs)
+    @uncompiled  # torch 2.11 garbles a replaced named tuple at a graph break.
+    def _completed(self, request: HeadRequest, inputs: Inputs, scope: ExitStack) -> HeadRequest:
         # What comes before the decoder is whole. What comes after it may still be on shards.
         draws_on_shards = request.keep_split is not None and drawing(self.module)[0]
+        return request._replace(
+            use_cache=inputs.get("use_cache"),
+            head_inputs=inputs,
+            scope=scope if draws_on_shards else None,
+        )
+
+    def _run(self, inputs: Inputs, request: HeadRequest) -> ModelOutput:
         with ExitStack() as scope:
-            request = request._replace(scope=scope if draws_on_shards else None)
+            request = self._completed(request, inputs, scope)
             scope.enter_context(holding(self._decoder, "request", request))
             output: ModelOutput = self.original(
                 **inputs | {"use_cache": False, "return_dict": True}
