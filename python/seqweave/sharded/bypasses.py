@@ -97,6 +97,19 @@ def _watch_compiler() -> None:
             return unpack(self, tx, *args, **kwargs)
         return list(self.call_method(tx, "unbind", [], {}).items)
 
+    def assigned(self: Any, tx: Any, key: Any, value: Any) -> Any:
+        if value is None or not dispatch.can_dispatch_torch_function(tx, [self, value], {}):
+            return assign(self, tx, key, value)
+        if is_ours(self) or is_ours(value):
+            method = variables.TorchInGraphFunctionVariable(torch.Tensor.__setitem__)
+            return dispatch.dispatch_torch_function(tx, method, [self, key, value], {})
+        return assign(self, tx, key, value)
+
+    # From torch 2.14 on, `x[key] = value` has a way of its own into the graph.
+    plain_tensor: Any = variables.TensorVariable
+    assign: Any = getattr(plain_tensor, "mp_ass_subscript_impl", None)
+    if assign is not None:
+        plain_tensor.mp_ass_subscript_impl = assigned
     torch.compiler.allow_in_graph(F.rms_norm)  # torch 2.11 cannot trace its way to a subclass.
     tensor.unpack_var_sequence = unpacked
     dispatch._flatten_vts, function.torch_function_override_enabled = with_tuples, asks

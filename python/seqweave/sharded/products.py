@@ -136,8 +136,12 @@ def attend(
         k, v = [x if is_by_tokens else fitted(x, cut.dim, cut) for x in (k, v)]
         if attn_mask is not None:
             attn_mask = fitted(attn_mask, len(shape_of(attn_mask)) - ndim + cut.dim, cut)
-        arguments = fitted(q, cut.dim, cut), k, v, attn_mask, 0.0, is_causal
-        out = F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        q = fitted(q, cut.dim, cut)
+        if cut.dim == ndim - 3 and q.shape[-3] == 0:  # torch 2.11's kernel divides by the heads.
+            out = q @ k.mT @ v
+        else:
+            arguments = q, k, v, attn_mask, 0.0, is_causal
+            out = F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
         if attn_mask is not None and attn_mask.requires_grad and out.numel() == 0:
             out = out + attn_mask.sum().to(out.dtype)  # Else this rank would skip its backward.
         return placed(out, cut)
