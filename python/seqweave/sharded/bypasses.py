@@ -98,12 +98,11 @@ def _watch_compiler() -> None:
         return list(self.call_method(tx, "unbind", [], {}).items)
 
     def assigned(self: Any, tx: Any, key: Any, value: Any) -> Any:
-        if value is None or not dispatch.can_dispatch_torch_function(tx, [self, value], {}):
+        is_split = value is not None and (is_ours(self) or is_ours(value))
+        if not (is_split and dispatch.can_dispatch_torch_function(tx, [self, value], {})):
             return assign(self, tx, key, value)
-        if is_ours(self) or is_ours(value):
-            method = variables.TorchInGraphFunctionVariable(torch.Tensor.__setitem__)
-            return dispatch.dispatch_torch_function(tx, method, [self, key, value], {})
-        return assign(self, tx, key, value)
+        method = function(torch.Tensor.__setitem__)
+        return dispatch.dispatch_torch_function(tx, method, [self, key, value], {})
 
     # From torch 2.14 on, `x[key] = value` has a way of its own into the graph.
     plain_tensor: Any = variables.TensorVariable
