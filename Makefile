@@ -63,4 +63,5 @@ gpu-check:
 	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu
 	$(IN_PLACE) -m benchmarks.kernels
 	$(IN_PLACE) -m benchmarks.host
+	$(IN_PLACE) -m benchmarks.blocks
 	$(IN_PLACE) -m benchmarks.one_rank
