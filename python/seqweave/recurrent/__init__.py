@@ -3,6 +3,7 @@
 api          `scan`, and the check of its arguments
 segments     where the ranks' runs and the documents cut the sequence; pure integers
 carry        summarize each segment, gather the summaries, finish from the prefix
+ties         the same backward on all ranks, however few their tokens
 recurrences  the summaries of known layers, each around the caller's own kernel
 """
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from seqweave.collectives.request import Request, place_in, refusal
 from seqweave.group import Group, resolve_parallel
 from seqweave.plan.orders import OrderChoice, check_sizes
 from seqweave.plan.pattern import document_edges
 from seqweave.ranks.agreement import agree
+from seqweave.ranks.failures import guard
 from seqweave.recurrent.carry import scan_segments
 from seqweave.recurrent.segments import Documents, cut
 from seqweave.recurrent.summary import Recurrence
@@ -38,6 +40,19 @@ def scan(
     `all_gather`.
     """
     peers = resolve_parallel(group)
+    with guard(peers, "scan", check, spans_backward=True):
+        return _scan(recurrence, inputs, peers, cu_seqlens, order, sizes, check)
+
+
+def _scan(
+    recurrence: Recurrence,
+    inputs: Sequence[Tensor],
+    peers: ProcessGroup | None,
+    cu_seqlens: Boundaries | None,
+    order: OrderChoice,
+    sizes: Sequence[int] | None,
+    check: bool,
+) -> Tensor:
     rank, ranks = place_in(peers)
     request = Request("all_gather", check, 1, sizes if peers else None, order=order)
     try:

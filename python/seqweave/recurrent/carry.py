@@ -8,8 +8,10 @@ from torch.distributed import ProcessGroup
 
 from seqweave.collectives import all_gather
 from seqweave.collectives.request import place_in
+from seqweave.ranks.agreement import agree
 from seqweave.recurrent.segments import Segment
 from seqweave.recurrent.summary import Recurrence, Summary
+from seqweave.recurrent.ties import tied
 
 
 def scan_segments(
@@ -29,31 +31,52 @@ def scan_segments(
     like = next(iter(summaries.values()), None) or recurrence(
         *(_one_token(x.chunk(rows)[0]) for x in inputs), resumes=False
     )
+    form = _common_form([like, *summaries.values()])
 
     before: dict[int, Tensor] = {}
     gathered = None
     if group is not None and any(segment.continues for segment in segments):
+        if check:
+            agree(group, "scan", {"the shapes of state and transition, and is_matrix": form})
         senders = sorted((x.owner, i) for i, x in enumerate(segments) if x.continues)
         counts = [sum(owner == peer for owner, _ in senders) for peer in range(group.size())]
         # The empty part puts the gather in the graph of a rank that sends nothing.
         parts = [_packed(summaries[i]) for i in own if own[i].continues] or [_packed(like)[:0]]
-        gathered = all_gather(torch.cat(parts), 0, group, sizes=counts, check=check)
+        sent = tied(torch.cat(parts), inputs, group, check)
+        gathered = all_gather(sent, 0, group, sizes=counts, check=check)
         arrived = dict(zip((i for _, i in senders), gathered.unbind(), strict=True))
         before = _states_before(segments[: max(own, default=0)], arrived, like)
 
     outputs: list[list[Tensor]] = [[] for _ in range(rows)]
     for i, segment in own.items():
-        outputs[segment.row].append(summaries.pop(i).finish(before.get(i)))
+        piece = summaries.pop(i).finish(before.get(i))
+        if piece.shape[1:2] != (segment.length,):
+            raise ValueError(
+                f"scan: finish gave {list(piece.shape)} for a run of {segment.length} tokens"
+            )
+        outputs[segment.row].append(piece)
     if not own:
         outputs = [[like.finish(None)[:, :0]] for _ in range(rows)]
-        gathered = _packed(like) if gathered is None else gathered  # It depends on all inputs.
-    if gathered is not None:
-        # Every rank must run the gather's backward, and rerun the gather under checkpointing, which
-        # stops at the last tensor that was saved. A product saves one.
+    if group is not None and all(segment.length == 1 for segment in own.values()):
+        # So few tokens may leave unused what one process has a gradient for, such as a decay.
         nothing = outputs[0][0][:, :0]
-        outputs[0].append(nothing * gathered[:0].to(nothing.dtype).view(nothing.shape))
+        for x in *inputs, _packed(like):
+            outputs[0].append(nothing + x[:0].sum().to(nothing.dtype))
     joined = [torch.cat(row, 1) for row in outputs]
-    return joined[0] if rows == 1 else torch.cat(joined)
+    output = joined[0] if rows == 1 else torch.cat(joined)
+    if group is None:
+        return output
+    return tied(output, inputs if gathered is None else [*inputs, gathered], group, check)
+
+
+def _common_form(summaries: list[Summary]) -> tuple[object, ...]:
+    for summary in summaries:
+        if not isinstance(summary, Summary):
+            raise ValueError(f"scan: the recurrence gave a {type(summary).__name__}, not a Summary")
+    form, *others = {(x.state.shape, x.transition.shape, x.is_matrix) for x in summaries}
+    if others:
+        raise ValueError(f"scan: the runs' summaries differ in shape: {form} and {others[0]}")
+    return form
 
 
 def _runs(x: Tensor, own: list[Segment], rows: int) -> list[Tensor]:

@@ -30,7 +30,7 @@ def convolution(
     shift = F.pad(torch.eye(reach, device=x.device)[edge:], (0, 0, 0, edge))
 
     def finish(before: Tensor | None) -> Tensor:
-        if before is None:
+        if before is None or not reach:
             return out
         first = kernel(torch.cat([before.to(x.dtype), x[:, :edge]], 1))[:, reach:]
         return torch.cat([first, out[:, edge:]], 1)
