@@ -116,3 +116,35 @@ def timeout_in(options: Any) -> Any:
 
 def set_timeout(backend: Any, timeout: Any) -> None:
     backend._set_default_timeout(timeout)
+
+
+def has_own_dispatch(x: Tensor) -> bool:
+    """Whether it is a subclass whose values may lie in other tensors."""
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+# Attributes of FSDP1's and DeepSpeed's shards, which pass for plain parameters.
+SHARD_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
+
+
+def fsdp_units() -> list[Any]:
+    """Every group of weights in the process that FSDP2 reduces together."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    units: list[Any] = []
+    for state in (vars(x) for reference in _module_state_mapping.values() if (x := reference())):
+        units += state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
+    return [unit for unit in units if unit is not None]
+
+
+def fsdp_owner(weight: Any) -> nn.Module:
+    return weight._module_info.module
+
+
+def fsdp_unsharded(weight: Any) -> Any:
+    return getattr(weight, "_unsharded_param", None)
+
+
+def fsdp_accumulated(weight: Any) -> Tensor | None:
+    """The gradient of earlier passes that were not reduced, where torch keeps that apart."""
+    return getattr(weight, "unsharded_accumulated_grad", None)

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,12 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
+from seqweave.host_generators import States, borrowing, host_states
 from seqweave.integrations.fingerprint import fingerprints
-from seqweave.integrations.randomness import drawing
-from seqweave.integrations.settings import compare_weights, hook_count, settings_of
+from seqweave.integrations.randomness import FirstRank
+from seqweave.integrations.settings import Survey, modules_of
+from seqweave.integrations.unused_weights import UnusedWeights
+from seqweave.integrations.weights import Weights
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.rows import shard_sizes
 from seqweave.randomness import is_capturing, next_seed, seeded_stream
@@ -51,7 +55,8 @@ class Split:
         }
         self.check = check
         self.ranks = SequenceGroup(group, check, self.options)
-        self._weighed: dict[str, int] = {}  # each model's count of weights when last compared
+        self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
+        self._unused, self._first_rank = UnusedWeights(), FirstRank(group)
         self._undo: list[Callable[[], object]] = []
 
     def branch(self, **options: Any) -> "Split":
@@ -77,36 +82,66 @@ class Split:
         """Every split forward runs in this, once the ranks agree on `inputs`. It may be nested.
 
         If `model` trains, or the ranks were seeded apart, the global generators give all ranks one
-        stream in here, which follows from the first rank's. Work on plain shards must go from that
-        to a rank's own.
+        stream in here, which follows from the first rank's. Work on plain shards must go from
+        torch's to a rank's own.
         """
-        with guard(self.group, operation, self.check, spans_backward=True):
-            seed, will_draw = self._agree_on_forward(operation, inputs, model, error)
-            with nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw):
-                yield
+        with (
+            guard(self.group, operation, self.check, spans_backward=True),
+            self._agree_on_forward(operation, inputs, model, error),
+        ):
+            yield
 
     @uncompiled
     def _agree_on_forward(
         self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
-    ) -> tuple[int | None, bool]:
-        """Gives the shared seed if one is needed, and whether it has dropout that will draw."""
-        trains, has_dropout = drawing(model)
-        seed, is_shared = next_seed(), trains
-        if self.check:
-            name, count = type(model).__name__, sum(1 for _ in model.parameters())
-            own = seed, self._weighed.get(name) != count, hook_count(model)
-            ranks = self.agree_on_inputs(operation, {**settings_of(model), **inputs}, error, own)
-            seeds, have_new_weights, hooks = zip(*ranks, strict=True)
-            seed, is_shared = seeds[0], trains or len(set(seeds)) > 1
-            self.ranks.has_lone_hooks = len(set(hooks)) > 1
-            if any(have_new_weights):
-                compare_weights(model, self.group, operation)
-                self._weighed[name] = count
-        elif error is not None:
+    ) -> AbstractContextManager[None]:
+        """Gives the context in which the ranks draw alike."""
+        if error is not None and not self.check:
             raise ValueError(f"{operation}: {error}")
-        elif trains and not is_capturing():
-            seed = agree(self.group, operation, {}, [seed])[0][0]
-        return seed if is_shared else None, has_dropout
+        survey = Survey(model)
+        if torch.is_grad_enabled():
+            self._unused.cover(survey.modules, self.set_attribute)
+        trains, has_dropout = survey.drawing()
+        if not self.check and (not trains or is_capturing()):
+            return (
+                seeded_stream(next_seed(), always_advance=has_dropout) if trains else nullcontext()
+            )
+        own = host_states()
+        numbers = next_seed(), *self._first_rank.numbers(own)
+        if self.check:
+            ranks = self._agree_on_model(operation, survey, inputs, error, numbers)
+        else:
+            ranks = agree(self.group, operation, {}, numbers)
+        seeds = [theirs[0] for theirs in ranks]
+        first = self._first_rank.states(own, [theirs[1:] for theirs in ranks])
+        return _streams(
+            seeds[0] if trains or len(set(seeds)) > 1 else None, has_dropout, own, first
+        )
+
+    def _agree_on_model(
+        self,
+        operation: str,
+        survey: Survey,
+        inputs: Mapping[str, Any],
+        error: str | None,
+        numbers: Sequence[int],
+    ) -> list[tuple[int, ...]]:
+        model = survey.modules[0]
+        weights = self._weights_of(model)
+        own: list[Any] = [weights.digest(survey.modules), survey.hook_count(), *numbers]
+        ranks = self.agree_on_inputs(operation, {**survey.settings(), **inputs}, error, own)
+        weights.settle([theirs[0] for theirs in ranks], model, operation)
+        self.ranks.has_lone_hooks = len({theirs[1] for theirs in ranks}) > 1
+        return [theirs[2:] for theirs in ranks]
+
+    def agree_on_weights(self, operation: str, model: nn.Module) -> None:
+        """For a model that has no split forward in which to do that."""
+        weights = self._weights_of(model)
+        ranks = agree(self.group, operation, {}, [weights.digest(modules_of(model))()])
+        weights.settle([digest for (digest,) in ranks], model, operation)
+
+    def _weights_of(self, model: nn.Module) -> Weights:
+        return self._weights.get(model) or self._weights.setdefault(model, Weights(self.group))
 
     @uncompiled
     def agree_on_inputs(
@@ -114,12 +149,13 @@ class Split:
         operation: str,
         inputs: Mapping[str, Any],
         error: str | None = None,
-        numbers: Sequence[int] = (),
+        numbers: Sequence[int | Callable[[], int]] = (),
     ) -> list[tuple[int, ...]]:
         """Raise the same ValueError on every rank if any has an `error`, or their `inputs` differ.
 
         `inputs` maps names to nests of tensors and plain values, which are compared bit for bit.
-        This takes one header round, and waits for the device once. Gives every rank's `numbers`.
+        This takes one header round, and waits for the device once. Gives every rank's `numbers`,
+        of which those that are still on the device are read after that wait.
         """
         modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
         try:
@@ -127,8 +163,9 @@ class Split:
         except (RuntimeError, TypeError) as failure:
             fields, error = {}, error or f"the inputs cannot be compared between ranks: {failure}"
         texts = {name: _Text(x) for name, x in fields.items()}
+        values = [number() if callable(number) else number for number in numbers]
         try:
-            return agree(self.group, operation, texts, numbers, error)
+            return agree(self.group, operation, texts, values, error)
         except ValueError as failure:
             if "ranks disagree" not in str(failure):
                 raise
@@ -176,6 +213,15 @@ class _Text(str):
     """Appears in messages without quotes."""
 
     __repr__ = str.__str__
+
+
+@contextmanager
+def _streams(seed: int | None, will_draw: bool, own: States, first: States) -> Iterator[None]:
+    with (
+        nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw),
+        borrowing(own, first),
+    ):
+        yield
 
 
 def _autocast_dtypes() -> str:

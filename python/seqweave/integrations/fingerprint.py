@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import hashlib
 import numbers
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from seqweave.checksum import checksum
+
+GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 
 _PLAIN = (type(None), numbers.Number, str, bytes, slice, enum.Enum, torch.dtype)
 
@@ -60,12 +63,24 @@ def _describe(leaf: Any) -> str:
         return f"{leaf.dtype}{list(leaf.shape)}{needs_grad}"
     if isinstance(leaf, torch.Generator):
         return f"a generator with seed {leaf.initial_seed()} in state {_digest(leaf.get_state())}"
+    if isinstance(leaf, GENERATORS):
+        return f"a generator in state {number_of(_state_of(leaf)):x}"
     if isinstance(leaf, _PLAIN):
         return repr(leaf)
     if hasattr(leaf, "__array_interface__"):
         array = np.asarray(leaf)
         return f"{array.dtype}{list(array.shape)} with checksum {_digest(array)}"
     return f"a {type(leaf).__name__}"
+
+
+def _state_of(generator: Any) -> list[Any]:
+    if isinstance(generator, random.SystemRandom):  # It has none, and never repeats itself.
+        return [generator.random()]
+    if isinstance(generator, random.Random):
+        return [generator.getstate()]
+    is_new = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    return [_describe(leaf) for _, leaf in leaves("", state)]
 
 
 def _digest(array: Any) -> str:

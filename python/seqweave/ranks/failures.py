@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.compiling import between_graphs
 from seqweave.group import Group, resolve_parallel
+from seqweave.host_generators import borrow_in_backward
 from seqweave.ranks.agreement import agree, agree_later, confirm
 from seqweave.ranks.errors import Failure
 from seqweave.ranks.peers import KNOWN, Peers, Stretch, Visitors, peers_of
@@ -55,6 +56,8 @@ def is_guarded(group: ProcessGroup | None) -> bool:
 
 def guard_this_backward(group: ProcessGroup) -> None:
     """Guard the rest of this backward pass, for an unchecked call whose forward was guarded."""
+    if in_backward():
+        borrow_in_backward()
     if in_backward() and not is_guarded(group):
         after_backward(_BackwardGuard(group))
         confirm(group, _BACKWARD)

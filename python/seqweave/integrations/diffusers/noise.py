@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from seqweave.collectives import broadcast
+from seqweave.host_generators import borrowing, host_states
 from seqweave.integrations.common import Split
 from seqweave.ranks.agreement import share
 
@@ -17,10 +19,11 @@ def first_ranks_noise(split: Split, device: torch.device) -> Iterator[None]:
     """
     own = random_state(device)
     first = share(split.group, own if split.rank == 0 else None)[0]
-    succeeded = False
+    host, succeeded = host_states(), False
     try:
         _set_random_state(first, device)
-        yield
+        with borrowing(host, broadcast(host, split.group)):
+            yield
         succeeded = True
     finally:
         # Ranks that were in step stay so, wherever each has failed. The others get their own back.

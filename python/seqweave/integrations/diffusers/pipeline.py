@@ -23,7 +23,6 @@ from seqweave.integrations.diffusers.parts import (
 from seqweave.integrations.diffusers.private import execution_device
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments
-from seqweave.integrations.settings import compare_weights
 from seqweave.ranks.failures import guard
 
 _DRIVER = "_seqweave_driver"
@@ -47,7 +46,6 @@ class _Driver:
         self.parts = Parts(split, mesh.lane if mesh else None, choose)
         self.guidance = Guidance(split, mesh) if mesh else None
         self.steps: Steps | None = None  # during a call
-        self.has_new_parts = True
 
     def run(self, pipeline: Any, named: dict[str, Any], call: Callable[..., Any]) -> Any:
         split, name, guidance = self.split, type(pipeline).__name__, self.guidance
@@ -69,10 +67,9 @@ class _Driver:
 
     def _agree(self, pipeline: Any, name: str, inputs: dict[str, Any]) -> None:
         setup = {"guidance lanes": self.lanes, "components": describe_components(pipeline)}
-        if (True,) in self.split.agree_on_inputs(name, setup | inputs, None, [self.has_new_parts]):
-            for key, part in parts_of(pipeline).items():  # One left whole has no check of its own.
-                compare_weights(unwrap(part), self.split.group, f"{name}'s {key}")
-            self.has_new_parts = False
+        self.split.agree_on_inputs(name, setup | inputs)
+        for key, part in parts_of(pipeline).items():  # One left whole has no check of its own.
+            self.split.agree_on_weights(f"{name}'s {key}", unwrap(part))
 
 
 @functools.cache
@@ -94,7 +91,6 @@ def _driven(stock: Any) -> type:
         is_swap = any(isinstance(x, nn.Module) for x in (value, vars(pipeline).get(name)))
         stock.__setattr__(pipeline, name, value)
         if is_swap and (driver := vars(pipeline).get(_DRIVER)):
-            driver.has_new_parts = True
             with suppress(ValueError):  # The next call raises it, where all ranks hear of it.
                 driver.parts.refresh(pipeline)
 

@@ -1,0 +1,200 @@
+"""Ranks whose generators, buffers or weights differ agree or raise."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import seqweave as sw
+
+models = pytest.importorskip("diffusers_models")
+language = pytest.importorskip("language_models")
+peft = pytest.importorskip("peft")
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.register_buffer("gain", torch.linspace(1, 2, width))
+
+    def forward(self, x):
+        return x + self.linear(x).tanh() * self.gain
+
+
+class Model(nn.Module):
+    def __init__(self, width=8, block=Block):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(block(width) for _ in range(2))
+        self.x = torch.randn(1, 7, width)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.run(block, x)
+        return x
+
+    def run(self, block, x):
+        return block(x)
+
+
+def pair(group, reference):
+    return sw.parallelize(copy.deepcopy(reference), group), reference
+
+
+def seed(number):
+    random.seed(number)
+    np.random.seed(number)
+
+
+def next_draws():
+    return random.random(), np.random.rand()
+
+
+class Masking(Block):
+    def forward(self, x):
+        mask = torch.from_numpy(np.random.rand(x.shape[1], 1) < 0.5)
+        return super().forward(x * mask * random.uniform(1, 2))
+
+
+class Checkpointed(Model):
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=False)
+
+
+def _two_steps(model, number):
+    seed(number)
+    model.zero_grad()
+    outputs = []
+    for _ in range(2):
+        outputs.append(model(model.x))
+        models.loss_of(outputs[-1:]).backward()
+    return outputs, next_draws()
+
+
+def _host_generators(group, kind, trains):
+    model, reference = pair(group, kind(block=Masking).train(trains))
+    expected, later = _two_steps(reference, 0)
+    grads = [p.grad for p in reference.parameters()]
+    for number in group.rank(), 0:
+        outputs, own_later = _two_steps(model, number)
+        sw.average_grads(model, group)
+        models.assert_near([outputs, [p.grad for p in model.parameters()]], [expected, grads])
+        seed(number)  # A rank that was seeded apart gets its own stream back.
+        assert own_later == (next_draws() if number else later)
+
+
+@pytest.mark.parametrize("kind, trains", [(Model, False), (Checkpointed, True)])
+def test_pythons_and_numpys_generators_follow_the_first_ranks(ranks, kind, trains):
+    ranks(2).run(_host_generators, kind, trains)
+
+
+def assert_refused_until_all_have(change, group, model, reference, run, match):
+    models.assert_near(run(model), run(reference))
+    if group.rank():
+        change(model)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=match):
+            run(model)
+    if not group.rank():
+        change(model)
+    change(reference)
+    models.assert_near(run(model), run(reference))
+
+
+def call(model):
+    return model(model.x)
+
+
+def weight_of(model):
+    return model.blocks[1].linear.weight
+
+
+def _load(model):
+    model.load_state_dict({name: x.flip(0) for name, x in model.state_dict().items()})
+
+
+def _step(model):
+    weight_of(model).grad = torch.ones_like(weight_of(model))
+    torch.optim.AdamW([weight_of(model)], fused=True).step()
+
+
+def _one_value(model):
+    weight_of(model).detach()[70, 2] = 3
+
+
+def _row_through_data(model):
+    weight_of(model).data[71] = 0.5
+
+
+def _column_through_data(model):
+    weight_of(model).data[:, 33] = 0.5
+
+
+def _new_data(model):
+    weight_of(model).data = weight_of(model).data.T.clone()
+
+
+def _later_weights(group):
+    for change in _load, _step, _one_value, _row_through_data, _column_through_data, _new_data:
+        model, reference = pair(group, Model(256))
+        assert_refused_until_all_have(change, group, model, reference, call, r"\d weights, such as")
+    with torch.inference_mode():
+        model, reference = sw.parallelize(Model(256), group), Model(256)
+        assert_refused_until_all_have(_load, group, model, reference, call, r"\d weights, such as")
+
+    # Torch counts this write on one rank only.
+    model, reference = pair(group, Model(256))
+    call(model)
+    (weight_of(model).data if group.rank() else weight_of(model).detach()).mul_(2)
+    weight_of(reference).data.mul_(2)
+    models.assert_near(call(model), call(reference))
+
+
+def test_weights_that_change_after_the_first_forward(ranks):
+    ranks(2).run(_later_weights)
+
+
+def _buffers(group):
+    def change(model):
+        model.blocks[0].gain[3] = 5
+
+    model, reference = pair(group, Model())
+    match = r"1 buffers, such as blocks\.0\.gain"
+    assert_refused_until_all_have(change, group, model, reference, call, match)
+    model.blocks[1].gain *= 1 + 2e-7 * group.rank()  # as another device might round it
+    for _ in range(2):
+        models.assert_near(call(model), call(reference))
+
+    model, _ = language.pair(group)
+    model.model.rotary_emb.inv_freq *= 1 + group.rank()
+    with pytest.raises(ValueError, match="inv_freq"):
+        model(**language.labelled(1, 9))
+
+
+def test_buffers_that_differ_by_more_than_rounding(ranks):
+    ranks(2).run(_buffers)
+
+
+def _another_lora(group):
+    def add(model, number):
+        torch.manual_seed(number)
+        model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["to_q"]))
+
+    def swap(model):
+        model.delete_adapters("default")
+        add(model, 2)
+
+    reference, inputs = models.build(models.wan)
+    add(reference, 1)
+    assert_refused_until_all_have(
+        swap, group, *pair(group, reference), lambda x: models.forward(x, inputs), "such as .*lora"
+    )
+
+
+def test_another_lora_of_the_same_shape_on_one_rank(ranks):
+    ranks(2).run(_another_lora)
