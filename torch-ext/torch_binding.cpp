@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "collectives.h"
+#include "pieces.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -11,6 +12,13 @@ using namespace py::literals;
 PYBIND11_MODULE(_native, module) {
   using seqweave::Handle;
   const py::call_guard<py::gil_scoped_release> without_gil;
+
+  // Too short to be worth releasing the GIL for.
+  py::class_<seqweave::Pieces>(module, "Pieces", py::module_local())
+      .def(py::init<std::vector<seqweave::Pieces::Piece>, int64_t, at::ScalarType>())
+      .def("pack", &seqweave::Pieces::pack)
+      .def("unpack", &seqweave::Pieces::unpack);
+  module.def("inverse_rms", &seqweave::inverse_rms);
 
   // Dropping a handle can wait, too.
   py::class_<Handle>(module, "Handle", py::module_local(),

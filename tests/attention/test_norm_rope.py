@@ -42,9 +42,9 @@ MODELS = [
 ]
 
 
-@pytest.fixture(params=["late", "triton", ON_CUDA])
+@pytest.fixture(params=["late", "native", "triton", ON_CUDA])
 def implementation(request, ranks):
-    """The twins, the interpreter or the compiled kernels: pools, their backend and device."""
+    """The twins, the extension, the interpreter or CUDA: pools, their backend and device."""
     if request.param == "cuda":
         return request.getfixturevalue("cuda_ranks"), "native", "cuda"
     return ranks, request.param, "cpu"
@@ -115,7 +115,7 @@ def test_weight_gradients_of_many_tiles_a_program_repeat_every_bit(implementatio
 
 def test_the_twins_blocks_keep_their_positions():
     base = Case((9,), heads=4, kv_heads=2, batch=2, options={"replicated": (2, 1), "chunks": 2})
-    with mock.patch("seqweave_ops.norm_rope.CPU_BLOCK_ELEMENTS", 70):
+    with backend.use("python"), mock.patch("seqweave_ops.norm_rope.CPU_BLOCK_ELEMENTS", 70):
         cases = forms(8).map(lambda form: replace(base, form=form))
         for_all(cases, 12, lambda case: assert_matches(case, [run_on_rank(None, case)]))
 

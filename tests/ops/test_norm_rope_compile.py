@@ -1,6 +1,5 @@
 """What the norm and rotation kernels compile to, and when they compile again. No GPU is needed."""
 
-from dataclasses import replace
 
 import pytest
 import torch
@@ -41,7 +40,7 @@ def launches(heads, width, norm, pairs, interleaved, batch=2, rows=77, dtype=BF1
             backward_triton, transform, grad, x if norm else None, grad, True
         )
         if norm == "across":
-            transform = replace(transform, inverse_rms=torch.empty(rows, batch, dtype=wide))
+            transform = transform._replace(inverse_rms=torch.empty(rows, batch, dtype=wide))
             (found["statistics"],) = record_launches(
                 statistics_triton, x, 1e-6, transform.inverse_rms
             )

@@ -1,10 +1,11 @@
-"""pack and unpack, through the torch twins, Triton's interpreter and the compiled kernels."""
+"""pack and unpack, through the torch twins, the extension, Triton's interpreter and its kernels."""
 
 import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 import packing_checks as checks
 from packing_checks import FP8
 from properties import for_all
+from seqweave_ops import backend
 from seqweave_ops.backend import use_triton
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, views
 from seqweave_ops.packing import _waves, pack, unpack
@@ -26,7 +28,8 @@ def start_interpreter():
 
 
 @pytest.fixture(
-    scope="module", params=["twins", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+    scope="module",
+    params=["python", "native", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 def run(request):
     """Runs a check on one implementation."""
@@ -37,10 +40,18 @@ def run(request):
             1, multiprocessing.get_context("spawn"), start_interpreter
         ) as pool:
             yield lambda check, *args: pool.submit(check, "cpu", *args).result(timeout=120)
+    elif request.param == "cuda":
+        assert use_triton(torch.device("cuda"))
+        yield lambda check, *args: check("cuda", *args)
     else:
-        device = "cuda" if request.param == "cuda" else "cpu"
-        assert use_triton(torch.device(device)) == (device == "cuda")
-        yield lambda check, *args: check(device, *args)
+        yield partial(on_the_cpu, request.param)
+
+
+def on_the_cpu(name, check, *args):
+    """The extension takes every message here, however large."""
+    with backend.use(name), mock.patch("seqweave_ops.layout.FEW_ELEMENTS", 2**40):
+        assert (backend.cpu_kernels() is None) == (name == "python")
+        check("cpu", *args)
 
 
 CASES = [
@@ -149,6 +160,23 @@ def test_scaled_blocks_are_padded_to_16_bytes(dtype, size):
         Block(range(2), range(5, 7), range(1)),
     ]
     assert Layout(blocks, 1, (3, 3, 0), dtype, scaled=True).sizes == (size, 0, size)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_small_pieces_take_no_operator_each(inference):
+    layout = Layout(ONE_BLOCK, 1, (4, 4, 4), torch.float32)
+    with backend.use("native"), torch.inference_mode(inference):
+        tensors = torch.randn(3, 1, 3, 2, 4).unbind()
+        with torch.profiler.profile() as profiled:
+            unpack(layout, pack(layout, tensors), tensors)
+    assert not [event.name for event in profiled.events() if event.name.startswith("aten::")]
+
+
+def test_memory_that_does_not_hold_the_values_is_left_to_the_twins():
+    layout = Layout(ONE_BLOCK, 1, (4, 0, 0), torch.float32)
+    negated = torch.randn(1, 3, 2, 4, dtype=torch.complex64).conj().imag
+    with backend.use("native"):
+        assert torch.equal(pack(layout, (negated, None, None)), negated[0, 1:].flatten())
 
 
 def test_nothing_is_recorded_for_autograd():

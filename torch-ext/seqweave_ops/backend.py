@@ -6,7 +6,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -85,10 +85,16 @@ def transport_name() -> str:
 
 def use_triton(device: torch.device) -> bool:
     """Whether tensors on `device` go through the Triton kernels rather than their torch twins."""
-    runnable = device.type == "cuda" or (
-        device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    )
+    kind = device.type
+    runnable = kind == "cuda" or (kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
     return runnable and setting() != "python" and _triton_is_installed()
+
+
+@functools.cache
+def cpu_kernels() -> Any:
+    """The extension, if it is to take small work on the CPU from the torch twins, or else None."""
+    is_wanted = not use_triton(torch.device("cpu")) and transport_name() == "native"
+    return transport() if is_wanted else None
 
 
 @contextlib.contextmanager
@@ -97,10 +103,12 @@ def use(name: str, substitute: Transport | None = None) -> Iterator[None]:
     global _setting, _transport
     before = _setting, _transport
     _setting, _transport = _validated(name), substitute
+    cpu_kernels.cache_clear()
     try:
         yield
     finally:
         _setting, _transport = before
+        cpu_kernels.cache_clear()
 
 
 def _validated(name: str) -> str:

@@ -23,6 +23,8 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SCALED_PEAK = {torch.float8_e4m3fn: 256.0, torch.float16: 32768.0}
 # Smaller scales have no fp32 reciprocal.
 MIN_SCALE = torch.finfo(torch.float32).tiny
+# On the CPU, torch takes about as long to start an operator as a plain loop takes over so many.
+FEW_ELEMENTS = 4096
 
 
 class Block(NamedTuple):
@@ -97,7 +99,8 @@ class Layout:
         self.offsets = tuple(offsets)
         self.pieces = tuple(pieces)
         self.extents = tuple(_extent([p for p in pieces if p.tensor == i]) for i in range(3))
-        self.launches: dict[Any, Any] = {}  # the Triton launchers' cache
+        self.has_small_pieces = not scaled and 0 < self.numel <= FEW_ELEMENTS * len(pieces)
+        self.launches: dict[Any, Any] = {}  # the launchers' cache
 
     def _place(self, block: Block, offset: int) -> tuple[int, list[Piece]]:
         """The size and the pieces of a block that starts at `offset`."""

@@ -7,15 +7,15 @@ that it needs first, and the backward. Shapes are the caller's to check.
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from .backend import cpu_kernels, use_triton
 from .launcher import form_of, launch
+from .layout import FEW_ELEMENTS
 from .words import STRIDE_BITS, check_fits, stride_words, word
 
 # A block in fp32 stays in a core's cache through all of the twins' steps. On a GPU, blocks only
@@ -29,16 +29,17 @@ WARPS_PER_SM = 16  # in all, where each program keeps a sum for the weight
 COUNT_BITS = 30  # of head vectors, which the kernels number in 32 bits
 
 
-@dataclass(frozen=True, eq=False)
-class Transform:
-    """What happens to one tensor. Its own tensors are contiguous."""
-
+class _TransformFields(NamedTuple):
     weight: Tensor | None  # [width] for a norm per head, [heads * width] for one across heads
     eps: float
     cos: Tensor | None  # [1 or B, s, pairs], in the dtype of the arithmetic
     sin: Tensor | None
     interleaved: bool
     inverse_rms: Tensor | None = None  # [s, B], from `with_statistics`
+
+
+class Transform(_TransformFields):
+    """What happens to one tensor. Its own tensors are contiguous."""
 
     def spans_heads(self, width: int) -> bool:
         return self.weight is not None and self.weight.numel() > width
@@ -50,18 +51,25 @@ class Transform:
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
 def with_statistics(transform: Transform, x: Tensor) -> Transform:
     """`transform`, ready to pack `x`. A norm across heads takes one pass over it first."""
     if not transform.spans_heads(x.shape[3]):
         return transform
-    inverse_rms = x.new_empty(x.shape[1], x.shape[0], dtype=arithmetic_dtype(x))
-    if x.numel():
-        measure = statistics_triton if use_triton(x.device) else statistics_torch
-        measure(x, transform.eps, inverse_rms)
-    return replace(transform, inverse_rms=inverse_rms)
+    return Transform(*transform[:5], _statistics(x, transform.eps))
+
+
+def _statistics(x: Tensor, eps: float) -> Tensor:
+    # The twin takes some eight operators.
+    native = cpu_kernels() if x.is_cpu and x.numel() <= 8 * FEW_ELEMENTS else None
+    inverse_rms: Tensor | None = native and native.inverse_rms(x, eps)
+    if inverse_rms is None:
+        inverse_rms = x.new_empty(x.shape[1::-1], dtype=arithmetic_dtype(x))
+        if x.numel():
+            (statistics_triton if use_triton(x.device) else statistics_torch)(x, eps, inverse_rms)
+    return inverse_rms
 
 
 def backward(

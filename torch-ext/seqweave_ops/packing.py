@@ -1,6 +1,7 @@
 """Move blocks of q, k and v into a message buffer and back: Triton launchers and torch twins.
 
 Each of `pack` and `unpack` is the other's backward. Neither records anything for autograd.
+On the CPU, the extension moves a message of small pieces in one call.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from .backend import cpu_kernels, use_triton
 from .launcher import form_of, launch
 from .layout import ALIGNMENT, FLOAT_DTYPES, MIN_SCALE, SCALED_PEAK, Block, Layout, Piece
 from .norm_rope import Transform, forward_torch, kernel_arguments
@@ -31,6 +32,7 @@ Tensors = tuple[Tensor | None, Tensor | None, Tensor | None]
 Flags = tuple[bool, bool, bool]
 Transforms = tuple[Transform | None, Transform | None, None]
 AS_THEY_ARE = None, None, None
+_CPU = torch.device("cpu")
 
 # Four warps then have 64 bytes of bf16 a thread in flight, which also pays for their index sums.
 TILE_ELEMENTS = 4096
@@ -56,6 +58,10 @@ def pack(
         device = next((tensor.device for tensor in tensors if tensor is not None), None)
     if device is None:
         raise ValueError("pack needs a tensor or device= to place its buffer, even an empty one")
+    pieces = _native(layout) if device == _CPU else None
+    buffer: Tensor | None = pieces and pieces.pack(tensors, transforms[:2])
+    if buffer is not None:
+        return buffer
     buffer = torch.empty(layout.numel, dtype=layout.dtype, device=device)
     _check_tensors(layout, tensors, buffer.device)
     if layout.numel:
@@ -72,6 +78,8 @@ def unpack(
     Blocks may overlap only in a tensor that is added to. They are summed in their order, each sum
     taken in at least fp32 and rounded to the tensor's dtype.
     """
+    if buffer.is_cpu and (pieces := _native(layout)) and pieces.unpack(buffer, tensors, add):
+        return
     if buffer.dtype != layout.dtype or buffer.shape != (layout.numel,):
         raise ValueError(
             f"the buffer must be {layout.dtype} [{layout.numel}], "
@@ -83,6 +91,16 @@ def unpack(
     if layout.numel:
         move = unpack_triton if use_triton(buffer.device) else unpack_torch
         move(layout, buffer, tensors, add)
+
+
+def _native(layout: Layout) -> Any:
+    """The layout as the extension's `Pieces`, if that is to move it. See csrc/pieces.h."""
+    if not layout.has_small_pieces or (native := cpu_kernels()) is None:
+        return None
+    if native not in layout.launches:
+        table = [(*p[:3], *p.data.shape, *p.data.strides[:3], p.data.offset) for p in layout.pieces]
+        layout.launches[native] = native.Pieces(table, layout.numel, layout.dtype)
+    return layout.launches[native]
 
 
 def pack_triton(
