@@ -1,6 +1,5 @@
 """What the norm and rotation kernels compile to, and when they compile again. No GPU is needed."""
 
-
 import pytest
 import torch
 

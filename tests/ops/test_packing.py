@@ -15,7 +15,7 @@ from packing_checks import FP8
 from properties import for_all
 from seqweave_ops import backend
 from seqweave_ops.backend import use_triton
-from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, views
+from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout, regions_of, views
 from seqweave_ops.packing import _waves, pack, unpack
 
 ONE_BLOCK = [Block(range(1, 3), range(2), range(1))]
@@ -137,18 +137,16 @@ def test_blocks_of_consecutive_rows_join_into_views():
     buffer = pack(Layout(blocks, 2, widths, torch.float32), tensors)
     buffer = torch.cat([torch.zeros(5), buffer])[5:]
     for view, tensor, head in zip(
-        views(buffer, 7, 2, 3, 1, widths), tensors, (3, 1, 1), strict=True
+        views(buffer, regions_of(7, 2, 3, 1, widths, 0)[1]), tensors, (3, 1, 1), strict=True
     ):
         assert torch.equal(view, tensor[:, :, head:])
         assert view.untyped_storage().data_ptr() == buffer.untyped_storage().data_ptr()
 
 
 def test_views_of_absent_and_empty_tensors():
-    assert views(torch.empty(8), 2, 1, 1, 0, (4, 4, 4))[1:] == (None, None)
-    q, k, v = views(torch.empty(0), 0, 2, 3, 1, (0, 4, 5))
+    assert views(torch.empty(8), regions_of(2, 1, 1, 0, (4, 4, 4), 0)[1])[1:] == (None, None)
+    q, k, v = views(torch.empty(0), regions_of(0, 2, 3, 1, (0, 4, 5), 0)[1])
     assert (q, k.shape, v.shape) == (None, (2, 0, 1, 4), (2, 0, 1, 5))
-    with pytest.raises(ValueError, match="need 8 elements"):
-        views(torch.empty(9)[:7], 2, 1, 1, 0, (4, 4, 4))
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(FP8, 32 + 32), (torch.float16, (48 + 32) // 2)])

@@ -105,7 +105,7 @@ class Layout:
     def _place(self, block: Block, offset: int) -> tuple[int, list[Piece]]:
         """The size and the pieces of a block that starts at `offset`."""
         lengths = len(block.rows), self.batch, len(block.q_heads), len(block.kv_heads)
-        size, data = _regions(*lengths, self.widths, offset)
+        size, data = regions_of(*lengths, self.widths, offset)
         if size == 0:
             return 0, []
         scales: Sequence[BufferView | None] = (None, None, None)
@@ -113,7 +113,7 @@ class Layout:
             itemsize = self.dtype.itemsize
             data_bytes = _padded(size * itemsize)
             one_each = [min(width, 1) for width in self.widths]
-            count, scales = _regions(*lengths, one_each, (offset * itemsize + data_bytes) // 4)
+            count, scales = regions_of(*lengths, one_each, (offset * itemsize + data_bytes) // 4)
             size = (data_bytes + _padded(count * 4)) // itemsize
         heads = block.q_heads, block.kv_heads, block.kv_heads
         return size, [
@@ -124,27 +124,24 @@ class Layout:
 
 
 def views(
-    buffer: Tensor,
-    block_rows: int,
-    batch: int,
-    q_heads: int,
-    kv_heads: int,
-    widths: tuple[int, int, int],
-) -> tuple[Tensor | None, ...]:
-    """q, k and v as [B, rows, heads, width] views of an unscaled flat buffer.
+    buffer: Tensor, regions: Sequence[BufferView | None]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """q, k and v as [B, rows, heads, width] views of an unscaled flat buffer."""
+    (q, k, v), start = regions, buffer.storage_offset()
+    return (
+        None if q is None else buffer.as_strided(q.shape, q.strides, start + q.offset),
+        None if k is None else buffer.as_strided(k.shape, k.strides, start + k.offset),
+        None if v is None else buffer.as_strided(v.shape, v.strides, start + v.offset),
+    )
+
+
+def regions_of(
+    rows: int, batch: int, q_heads: int, kv_heads: int, widths: Sequence[int], offset: int
+) -> tuple[int, list[BufferView | None]]:
+    """The element count of a token-major block at `offset`, and its q, k and v.
 
     A tensor with no width or no heads is None.
     """
-    size, regions = _regions(block_rows, batch, q_heads, kv_heads, widths, 0)
-    if buffer.numel() < size:
-        raise ValueError(f"the views need {size} elements, but the buffer has {buffer.numel()}")
-    return tuple([None if region is None else region.of(buffer) for region in regions])
-
-
-def _regions(
-    rows: int, batch: int, q_heads: int, kv_heads: int, widths: Sequence[int], offset: int
-) -> tuple[int, list[BufferView | None]]:
-    """The element count of a token-major block at `offset`, and its q, k and v."""
     token = q_heads * widths[0] + kv_heads * (widths[1] + widths[2])
     regions: list[BufferView | None] = []
     for heads, width in zip((q_heads, kv_heads, kv_heads), widths, strict=True):

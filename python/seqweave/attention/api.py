@@ -30,6 +30,8 @@ from seqweave.plan.orders import OrderChoice
 from seqweave.plan.problem import Pipeline
 from seqweave.ranks.failures import guard
 
+_NO_GRADS = Inputs(*[False] * len(Inputs._fields))
+
 
 def attention(
     q: Tensor,
@@ -142,7 +144,7 @@ def _eager(
 ) -> Tensor:
     with guard(group, "attention", options.check):
         call = prepare(inputs, options, _context(inputs), group)
-        return attend(call, _dropout_seed(call.dropout_p), inputs)
+        return attend(call, _dropout_seed(call.recipe.dropout_p), inputs)
 
 
 def _as_op(
@@ -152,11 +154,15 @@ def _as_op(
 
 
 def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:
-    q, records = inputs.q, torch.is_grad_enabled()
-    needs_grad = Inputs(*[records and isinstance(x, Tensor) and x.requires_grad for x in inputs])
+    q, needs_grad = inputs.q, _NO_GRADS
+    if torch.is_grad_enabled():
+        needs_grad = Inputs(
+            *[x is not None and isinstance(x, Tensor) and x.requires_grad for x in inputs]
+        )
     if not isinstance(q, Tensor):  # reported later, to all ranks
         return Context(torch.float32, False, needs_grad)
-    return Context(compute_dtype(q), torch.is_autocast_enabled(q.device.type), needs_grad)
+    autocast = torch.is_autocast_enabled(q.device.type)
+    return Context(compute_dtype(q) if autocast else q.dtype, autocast, needs_grad)
 
 
 def _dropout_seed(dropout_p: float) -> Tensor | None:

@@ -1,8 +1,8 @@
 """From attention's arguments to a call that all ranks have agreed on and planned."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard, cast
 
 import torch
@@ -14,10 +14,18 @@ from seqweave.attention.kernel_choice import demands, named_kernel, packs_with, 
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.key_masks import LEAST_SCALE
 from seqweave.attention.kernels.plain import PlainKernel
-from seqweave.attention.kernels.sdpa import FLASH, MASKED_FLASH, MATH, Mixed, default_kernel
+from seqweave.attention.kernels.sdpa import (
+    FLASH,
+    MASKED_FLASH,
+    MATH,
+    Mixed,
+    default_kernel,
+    sdpa_switches,
+)
 from seqweave.attention.masks import four_dimensional, varies_along
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
+from seqweave.attention.signature import signature
 from seqweave.checksum import checksum
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Native
@@ -47,11 +55,11 @@ class Context(NamedTuple):
     needs_grad: Inputs[bool, bool]
 
 
-class PlannedCall(NamedTuple):
-    group: ProcessGroup | None  # None for a single rank too
+class Recipe(NamedTuple):
+    """What calls with one signature share. It holds no tensor, no group and no caller's kernel."""
+
     plan: RankPlan
     setting: cost.Setting
-    kernel: Kernel
     is_named_kernel: bool
     repeatable: bool  # whether the plan may depend on neither timings nor gradients
     mask_dtype: torch.dtype  # to which an additive mask is rounded
@@ -64,8 +72,6 @@ class PlannedCall(NamedTuple):
     softcap: float | None
     needs_grad: Inputs[bool, bool]
     checks: bool
-    guarded: bool  # as in a model that has agreed
-    number: int  # among the group's agreements; pairs a backward with its forward
     eps: float  # of the qk_transform, whose tensors are among the inputs
     interleaved: bool
 
@@ -76,6 +82,34 @@ class PlannedCall(NamedTuple):
         return needs.q or needs.q_weight, needs.k or needs.k_weight, needs.v
 
 
+class PlannedCall(NamedTuple):
+    recipe: Recipe
+    kernel: Kernel
+    group: ProcessGroup | None  # None for a single rank too
+    guarded: bool  # as in a model that has agreed
+    number: int  # among the group's agreements; pairs a backward with its forward
+
+
+class _Checked(NamedTuple):
+    options: Options  # normalized, and without the kernel and the transform's tensors
+    demanded: frozenset[str]
+    lengths: Counts
+    header: dict[str, object]
+
+
+class _Known:
+    """What has been worked out for one signature."""
+
+    checked: _Checked | None = None
+    # With what else they follow, the last recipe and the default kernel if it takes that.
+    planned: tuple[object, Recipe, Kernel | None] | None = None
+
+
+@lru_cache(maxsize=16)
+def _known(*signature: Hashable) -> _Known:
+    return _Known()
+
+
 def prepare(
     inputs: Inputs[Tensor, Tensor | None],
     options: Options,
@@ -83,45 +117,85 @@ def prepare(
     group: ProcessGroup | None,
     operation: str = "attention",
 ) -> PlannedCall:
+    """A repeated call is not checked or planned again, but it talks to its peers as any other."""
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     group = group if ranks > 1 else None
-    agrees = group is not None and options.check
+    peers = group if options.check else None
+    deterministic = torch.are_deterministic_algorithms_enabled()
     try:
-        check_tensors(inputs, context.dtype, context.autocast)
-        options = options.normalized(ranks)
-        if options.qk_transform is not None:
-            tables_need_grad = context.needs_grad.cos or context.needs_grad.sin
-            norm_rope.check(options.qk_transform, inputs.q, inputs.k, tables_need_grad)
-        kernel = named_kernel(options.kernel)
-        demanded = demands(inputs, options, context.needs_grad)
-        if kernel is not None:
-            refuse_unsupported(kernel, demanded)
-        lengths = _sharded_lengths(inputs, options, rank)
+        named = named_kernel(options.kernel)
+        key = signature(inputs, options, named)
+        known = _Known() if key is None else _known(key, context, rank, ranks, deterministic)
+        checked = known.checked = known.checked or _check(inputs, options, context, named, group)
     except Exception as error:  # whatever an odd argument raises, the peers must hear of it
-        if agrees:
-            agree(cast(ProcessGroup, group), operation, {}, error=str(error))
+        if peers is not None:
+            agree(peers, operation, {}, error=str(error))
         raise
 
-    if agrees:
-        fields = _header_fields(inputs, options, context, kernel)
-        agreed = _agree(cast(ProcessGroup, group), operation, fields, lengths, inputs.attn_mask)
-        sizes, key_sizes = zip(*agreed, strict=True)
+    options, _, lengths, header = checked
+    if peers is None:
+        sizes = _assumed_sizes(options, lengths, ranks)
     else:
-        sizes, key_sizes = _assumed_sizes(options, lengths, ranks)
-    q, k, v, mask = inputs[:4]
-    shapes = q.shape, v.shape, None if mask is None else mask.shape
-    pattern = options.is_causal, options.window, options.cu_seqlens, options.blocks
-    placing = sizes, key_sizes, options.replicated, options.order
-    problem = _problem(*shapes, *placing, *pattern, inputs.cos is not None, _is_additive(mask))
-    dtype, named = context.dtype, kernel
+        agreed = _agree(peers, operation, header, lengths, inputs.attn_mask)
+        sizes = tuple(zip(*agreed, strict=True))
     # Dropout's masks, and the last bits, follow the plan and the operator. A rerun with another
     # link, or under reentrant checkpointing with gradients, must get the same ones.
-    repeatable = (
-        options.dropout_p > 0
-        or isinstance(named, PlainKernel)
-        or torch.are_deterministic_algorithms_enabled()
+    repeatable = deterministic or options.dropout_p > 0 or type(named) is PlainKernel
+    device, machine = inputs.q.device, None
+    if options.chunks == "auto":
+        machine = machine_of(group, device, context.dtype, repeatable)
+    surroundings = sizes, machine, named is None and sdpa_switches(device)
+    if (planned := known.planned) is None or planned[0] != surroundings:
+        made = _plan(inputs, checked, context, named, rank, sizes, machine, repeatable)
+        planned = known.planned = surroundings, *made
+    _, recipe, default = planned
+    number = 0 if group is None else round_number(group)
+    return PlannedCall(recipe, cast(Kernel, named or default), group, is_guarded(group), number)
+
+
+def _check(
+    inputs: Inputs[Tensor, Tensor | None],
+    options: Options,
+    context: Context,
+    kernel: Kernel | None,
+    group: ProcessGroup | None,
+) -> _Checked:
+    """All that a rank can tell alone."""
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    check_tensors(inputs, context.dtype, context.autocast)
+    options = options.normalized(ranks)
+    if (transform := options.qk_transform) is not None:
+        tables_need_grad = context.needs_grad.cos or context.needs_grad.sin
+        norm_rope.check(transform, inputs.q, inputs.k, tables_need_grad)
+        transform = norm_rope.NormRope(eps=transform.eps, interleaved=bool(transform.interleaved))
+    demanded = demands(inputs, options, context.needs_grad)
+    if kernel is not None:
+        refuse_unsupported(kernel, demanded)
+    return _Checked(
+        options._replace(kernel=None, qk_transform=transform),
+        frozenset(demanded),
+        _sharded_lengths(inputs, options, rank),
+        _header_fields(inputs, options, context, kernel) if ranks > 1 and options.check else {},
     )
-    needs = frozenset(demanded)
+
+
+def _plan(
+    inputs: Inputs[Tensor, Tensor | None],
+    checked: _Checked,
+    context: Context,
+    named: Kernel | None,
+    rank: int,
+    sizes: tuple[Counts, ...],
+    machine: cost.Machine | None,
+    repeatable: bool,
+) -> tuple[Recipe, Kernel | None]:
+    """The recipe, and the default kernel unless one is `named`."""
+    (q, k, v, mask), options, dtype = inputs[:4], checked.options, context.dtype
+    shapes = q.shape, v.shape, None if mask is None else mask.shape
+    pattern = options.is_causal, options.window, options.cu_seqlens, options.blocks
+    placing = *sizes, options.replicated, options.order
+    problem = _problem(*shapes, *placing, *pattern, inputs.cos is not None, _is_additive(mask))
+    needs = checked.demanded
     if repeatable:
         needs |= {"backward", "mask_grad"} if _is_additive(mask) else {"backward"}
     exact_mask = mask is None or mask.dtype in (torch.bool, dtype) or context.autocast
@@ -134,18 +208,15 @@ def prepare(
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
     setting = _setting(inputs, dtype, named, wire_dtype, training, options.softcap is not None)
-    machine = partial(machine_of, group, q.device, dtype, repeatable)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
     native = _native(kernel, mask, is_learned="mask_grad" in needs)
     if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
-    return PlannedCall(
-        group,
+    recipe = Recipe(
         cached_plan(problem, pipeline, rank, native),
         setting,
-        kernel,
         named is not None,
         repeatable,
         dtype if rounds_mask else torch.promote_types(cast(Tensor, mask).dtype, dtype),
@@ -158,11 +229,10 @@ def prepare(
         options.softcap,
         context.needs_grad,
         options.check,
-        is_guarded(group),
-        0 if group is None else round_number(group),
         transform.eps,
         transform.interleaved,
     )
+    return recipe, kernel if named is None else None
 
 
 def _agree(
@@ -240,13 +310,14 @@ def _pipeline(
     chunks: int | str | Pipeline,
     problem: Problem,
     setting: cost.Setting,
-    machine: Callable[[], cost.Machine],
+    machine: cost.Machine | None,
 ) -> Pipeline:
     if isinstance(chunks, Pipeline):
         return chunks if setting.may_cut_keys else replace(chunks, first=0)
     if isinstance(chunks, int):
         return search.fixed_depth(chunks, problem, setting)
-    return search.choose(problem, machine(), setting)
+    assert machine is not None
+    return search.choose(problem, machine, setting)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:
@@ -266,8 +337,8 @@ def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, ra
     return tuple(lengths)
 
 
-def _assumed_sizes(options: Options, lengths: Counts, ranks: int) -> tuple[Counts, Counts]:
-    sizes, key_sizes = cast(tuple[Counts | None, ...], (options.sizes, options.key_sizes))
+def _assumed_sizes(options: Options, lengths: Counts, ranks: int) -> tuple[Counts, ...]:
+    sizes, key_sizes = cast("tuple[Counts | None, ...]", (options.sizes, options.key_sizes))
     if sizes is not None and key_sizes is None and ranks > 1:
         if lengths[0] != lengths[1]:
             raise ValueError("with check=False and sizes, keys of their own length need key_sizes")

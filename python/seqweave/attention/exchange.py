@@ -15,7 +15,7 @@ from seqweave.plan.rows import consecutive, count
 from seqweave.plan.steps import RankPlan
 from seqweave.ranks import transport
 from seqweave.tensors import at_least_fp32
-from seqweave_ops.layout import ALIGNMENT, SCALED_PEAK, Block, Layout, views
+from seqweave_ops.layout import ALIGNMENT, SCALED_PEAK, Block, Layout, regions_of, views
 from seqweave_ops.packing import AS_THEY_ARE, Flags, Tensors, Transforms, pack, unpack
 
 Widths = tuple[int, int, int]
@@ -65,6 +65,8 @@ class Route:
         self.owner = side(owner_runs, message.slabs)
         self.worker = side(worker_runs, (local,) * len(message.slabs))
         self.slab = Layout([Block(range(self.rows), *local[1:])], batch, widths, dtype)
+        lengths = self.rows, batch, len(mine.q_heads), len(mine.kv_heads)
+        _, self.regions = regions_of(*lengths, widths, 0)  # of the slab
 
         runs = list(chain(*worker_runs))
         self.repeats_rows = sum(map(len, runs)) > self.rows
@@ -79,13 +81,6 @@ class Route:
                 (piece.tensor, piece.data.shape, own[0].start, heads[piece.tensor].start)
                 for piece in self.slab.pieces
             ]
-
-    def views(self, buffer: Tensor) -> Tensors:
-        _, q_heads, kv_heads = self.slab.blocks[0]
-        q, k, v = views(
-            buffer, self.rows, self.slab.batch, len(q_heads), len(kv_heads), self.slab.widths
-        )
-        return q, k, v
 
     def home_views(self, tensors: Tensors) -> Tensors:
         """The slab within the owner's `tensors`."""
@@ -147,15 +142,20 @@ class Exchange:
             return self._at_home.pop(route)
         buffer = self._wait(route)
         if route.in_place:
-            return route.views(buffer)
+            return views(buffer, route.regions)
         with traced("unpack", route.name):
             layout, adds = route.slab, route.repeats_rows
             if adds:
                 slab = buffer.new_zeros(layout.numel, dtype=at_least_fp32(layout.dtype))
             else:
                 slab = buffer.new_empty(layout.numel, dtype=layout.dtype)
-            unpack(route.worker.layout, buffer, route.views(slab), (adds, adds, adds))
-            return route.views(slab.to(layout.dtype))
+            tensors = views(slab, route.regions)
+            unpack(route.worker.layout, buffer, tensors, (adds, adds, adds))
+            return (
+                tensors
+                if slab.dtype is layout.dtype
+                else views(slab.to(layout.dtype), route.regions)
+            )
 
     def send_to_owners(self, route: Route, tensors: Tensors) -> None:
         if route.at_home:
@@ -166,9 +166,9 @@ class Exchange:
             route.in_place
             and only is not None
             and (only.numel(), only.dtype) == (layout.numel, layout.dtype)
-            and (token_major := only.transpose(0, 1)).is_contiguous()
+            and (only if layout.batch == 1 else only.transpose(0, 1)).is_contiguous()
         ):
-            buffer = token_major.view(-1)
+            buffer = only.as_strided((layout.numel,), (1,))
         else:
             with traced("pack", route.name):
                 buffer = pack(layout, tensors, device=self._device)

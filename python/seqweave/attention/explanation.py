@@ -27,19 +27,20 @@ class Explanation:
 
     @classmethod
     def of(cls, call: PlannedCall, options: Options) -> "Explanation":
-        machine = machine_of(call.group, call.device, call.dtype, call.repeatable)
+        recipe = call.recipe
+        machine = machine_of(call.group, recipe.device, recipe.dtype, recipe.repeatable)
         return cls(call, machine, options.chunks == "auto", describe(options.qk_transform))
 
     @property
     def pipeline(self) -> Pipeline:
-        return self.call.plan.pipeline
+        return self.call.recipe.plan.pipeline
 
     @property
     def bytes_sent(self) -> int:
         """By this rank in forward, without the header and a scaled wire's scales."""
-        plan = self.call.plan
+        plan = self.call.recipe.plan
         elements = sum(m.sent_by(plan.rank, plan.problem) for m in plan.inbound + plan.outbound)
-        return elements * self.call.wire_dtype.itemsize
+        return elements * self.call.recipe.wire_dtype.itemsize
 
     @property
     def mean_bytes(self) -> int:
@@ -53,34 +54,36 @@ class Explanation:
 
     def draw(self, path: str | PathLike[str] | None = None) -> Any:
         """A matplotlib figure of which rank computes what, and what travels. Saved to `path`."""
-        figure = drawing.draw(self.call.plan, self.call.wire_dtype.itemsize)
+        figure = drawing.draw(self.call.recipe.plan, self.call.recipe.wire_dtype.itemsize)
         if path is not None:
             figure.savefig(path)
         return figure
 
     def predicted(self, pipeline: Pipeline | None = None) -> tuple[cost.Prediction, ...]:
         """Forward and backward, by the cost model."""
-        pipeline, setting = pipeline or self.pipeline, self.call.setting
-        load = cost.load_of(self.call.plan.problem, pipeline.division, self.machine, setting)
+        pipeline, setting = pipeline or self.pipeline, self.call.recipe.setting
+        load = cost.load_of(self.call.recipe.plan.problem, pipeline.division, self.machine, setting)
         replay = Replay(load, pipeline, self.machine, setting)
         return replay.predict(backward=False), replay.predict(backward=True)
 
     def __repr__(self) -> str:
-        call, plan = self.call, self.call.plan
+        recipe, plan = self.call.recipe, self.call.recipe.plan
         problem = plan.problem
         chosen, serial = (
             cost.Prediction(
-                *map(sum, zip(*self.predicted(pipeline)[: 1 + call.setting.training], strict=True))
+                *map(
+                    sum, zip(*self.predicted(pipeline)[: 1 + recipe.setting.training], strict=True)
+                )
             )
             for pipeline in (self.pipeline, Pipeline())
         )
-        passes = "forward and backward" if call.setting.training else "forward"
+        passes = "forward and backward" if recipe.setting.training else "forward"
         remote = sum(message.remote for message in plan.inbound + plan.outbound)
         lines = [
             f"attention on {problem.ranks} rank(s): batch {problem.batch}, {problem.queries.total} "
             f"tokens in shards of {list(problem.queries.sizes)}, {problem.heads} query and "
-            f"{problem.kv_heads} key heads of {problem.widths[0]}, {call.dtype}",
-            f"kernel:    {call.kernel.name}",
+            f"{problem.kv_heads} key heads of {problem.widths[0]}, {recipe.dtype}",
+            f"kernel:    {self.call.kernel.name}",
             f"transform: {self.qk_transform}",
             f"division:  {self._division()}",
             f"chunks:    {self.pipeline}",
@@ -91,7 +94,7 @@ class Explanation:
             f"serial exchange {serial.seconds * 1e3:.2f} ms",
             f"bytes:     {self.mean_bytes:,} a rank in forward, against Ulysses' "
             f"{self.ulysses_bytes:,} ({self.mean_bytes / (self.ulysses_bytes or 1):.0%})",
-            f"forward:   rank {plan.rank} sends {self.bytes_sent:,} bytes as {call.wire_dtype} "
+            f"forward:   rank {plan.rank} sends {self.bytes_sent:,} bytes as {recipe.wire_dtype} "
             f"in {remote} all-to-all(s)",
         ]
         for rank, chunks in enumerate(plan.work):
@@ -100,11 +103,11 @@ class Explanation:
         return "\n".join(lines)
 
     def _mean_bytes(self, division: Division) -> int:
-        flows = footprint(self.call.plan.problem, division).near
-        return round(sum(flow.mean for flow in flows) * self.call.wire_dtype.itemsize)
+        flows = footprint(self.call.recipe.plan.problem, division).near
+        return round(sum(flow.mean for flow in flows) * self.call.recipe.wire_dtype.itemsize)
 
     def _division(self) -> str:
-        plan = self.call.plan
+        plan = self.call.recipe.plan
         groups, ranks = self.pipeline.row_groups, plan.problem.ranks
         grid = f"{groups} groups of rows, each divided by heads between {ranks // groups} ranks"
         lends = any(chunk.share > 0 for chunks in plan.work for chunk in chunks)

@@ -1,6 +1,7 @@
 """Runs the kernel on one tile, and makes up for what the kernel cannot do itself."""
 
 from functools import lru_cache
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,9 +24,17 @@ from seqweave.plan.tiles import Tile
 from seqweave.tensors import at_least_fp32
 
 
+class _TileCall(NamedTuple):
+    """How one tile is run, but for the tensors, which a cache must not hold."""
+
+    options: KernelOptions
+    masks_edges: bool
+    suits_cudnn: bool
+
+
 @lru_cache(maxsize=32)
-def _plain_options(plan: RankPlan, *what_else_they_follow: object) -> dict[int, KernelOptions]:
-    """By the tile's id, those that hold no tensor and so serve every call."""
+def _tile_calls(plan: RankPlan, *what_else_they_follow: object) -> dict[int, _TileCall]:
+    """By the tile's id."""
     return {}
 
 
@@ -33,32 +42,27 @@ class LocalAttention:
     """Takes and gives log-sum-exps as [B, rows, h], like every other slab."""
 
     def __init__(self, call: PlannedCall, mask: Tensor | None, lost_sums: bool = False) -> None:
-        self._call = call
+        recipe = self._recipe = call.recipe
         # Only the blockwise backward sums the weights again.
-        self._kernel = MATH if lost_sums else call.kernel
+        kernel = self._kernel = MATH if lost_sums else call.kernel
         self.may_lose_sums = (
             mask is not None
             and mask.dtype != torch.bool
-            and not (isinstance(call.kernel, Blockwise) or call.dropout_p)
+            and not (isinstance(call.kernel, Blockwise) or recipe.dropout_p)
         )
-        self._masks = TileMasks(mask, call.needs_grad.attn_mask, call.mask_dtype, call.device)
-        self._packs = packs_with(self._kernel, mask)
-        self._groups_heads = "grouped_heads" in self._kernel.abilities and not (
-            mask is not None and hides_in_keys(self._kernel) and varies_along(mask)[0]
-        )
-        self._takes_windows = call.plan.native.windows and not lost_sums
-        self._is_masked = mask is not None
-        self._overlapped = overlapped_tiles(call.plan)
-        self._known = _plain_options(
-            call.plan, call.scale, call.dropout_p, call.softcap, any(call.needs_grad)
-        )
+        self._mask, self._lost_sums = mask, lost_sums
+        self._masks = TileMasks(mask, recipe.needs_grad.attn_mask, recipe.mask_dtype, recipe.device)
+        self._is_mixed = type(kernel) is Mixed
+        asked = recipe.scale, recipe.dropout_p, recipe.softcap, recipe.needs_grad
+        self._calls = _tile_calls(recipe.plan, asked, mask is None, lost_sums, self._is_mixed)
         self._batched: dict[tuple[int, ...], DocumentBatches] = {}
 
-    def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> KernelResult:
-        options, kernel = self._options(tile), self._kernel_of(tile)
-        result = kernel.forward(q, *self._repeated(q, k, v), options)
-        out, lse, shape = result.out, result.lse, (*q.shape[:3], v.shape[3])
-        if not isinstance(out, Tensor) or (out.shape, out.dtype) != (shape, q.dtype):
+    def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor, wants_lse: bool) -> KernelResult:
+        kernel, options = self._call_of(tile)
+        result = kernel.forward(q, *self._repeated(tile, k, v), options)
+        out, lse, (batch, rows, heads, _) = result.out, result.lse, q.shape
+        shape = batch, rows, heads, self._recipe.plan.problem.widths[2]
+        if not isinstance(out, Tensor) or out.shape != shape or out.dtype is not q.dtype:
             got = (
                 f"{out.dtype} {list(out.shape)}" if isinstance(out, Tensor) else type(out).__name__
             )
@@ -67,6 +71,8 @@ class LocalAttention:
             if "row_ranges" in self._kernel.abilities:
                 raise ValueError('it declares "row_ranges", but returned no log-sum-exp')
             return result
+        if not wants_lse:
+            return KernelResult(out)
         if tile.partial:  # A row that sees nothing here must have no weight in the merge.
             least = torch.finfo(lse.dtype).min
             is_marked = getattr(kernel, "marks_blind_rows", False)
@@ -79,11 +85,9 @@ class LocalAttention:
         self, tile: Tile, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: KernelResult
     ) -> Gradients:
         if result.lse is not None:
-            result = result._replace(lse=result.lse.transpose(1, 2))
-        keys, values = self._repeated(q, k, v)
-        dq, dk, dv, dmask = self._kernel_of(tile).backward(
-            grad, q, keys, values, result, self._options(tile)
-        )
+            result = KernelResult(result.out, result.lse.transpose(1, 2), *result[2:])
+        (kernel, options), (keys, values) = self._call_of(tile), self._repeated(tile, k, v)
+        dq, dk, dv, dmask = kernel.backward(grad, q, keys, values, result, options)
         if keys is not k:
             dk, dv = (
                 x.unflatten(2, (k.shape[2], -1)).sum(3, dtype=at_least_fp32(x.dtype))
@@ -91,51 +95,49 @@ class LocalAttention:
             )
         return dq, dk, dv, dmask
 
-    def _kernel_of(self, tile: Tile) -> Kernel | DocumentBatches:
-        kernel, edges = self._kernel, tile.documents
-        if isinstance(kernel, Mixed) and id(tile) in cudnn_tiles(self._call.plan, self._is_masked):
-            return kernel.cudnn
-        if not edges or self._packs:
-            return kernel
+    def _call_of(self, tile: Tile) -> tuple[Kernel | DocumentBatches, KernelOptions]:
+        if (known := self._calls.get(id(tile))) is None:
+            known = self._calls[id(tile)] = self._tile_call(tile)
+        (options, masks_edges, suits_cudnn), kernel = known, self._kernel
+        if masks_edges or self._mask is not None:
+            options = options._replace(mask=self._masks.of(tile, masks_edges))
+        if suits_cudnn:
+            return cast(Mixed, kernel).cudnn, options
+        if not (edges := tile.documents):
+            return kernel, options
+        device = self._recipe.device
+        if packs_with(kernel, self._mask):
+            keys = packed(tile.key_documents, device) if tile.key_documents else None
+            return kernel, options._replace(documents=packed(edges, device), key_documents=keys)
         if edges not in self._batched:
-            self._batched[edges] = DocumentBatches(kernel, edges, self._call.device)
-        return self._batched[edges]
+            self._batched[edges] = DocumentBatches(kernel, edges, device)
+        return self._batched[edges], options
 
-    def _repeated(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        group = q.shape[2] // k.shape[2]
-        if group == 1 or self._groups_heads:
-            return k, v
-        return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-
-    def _options(self, tile: Tile) -> KernelOptions:
-        if self._is_masked or tile.documents:
-            return self._new_options(tile)
-        if (options := self._known.get(id(tile))) is None:
-            options = self._new_options(tile)
-            if options.mask is None:
-                self._known[id(tile)] = options
-        return options
-
-    def _new_options(self, tile: Tile) -> KernelOptions:
-        band, call = tile.band, self._call
-        native = self._takes_windows or band.is_causal_square
-        has_edges = band.low is not None or band.high is not None
+    def _tile_call(self, tile: Tile) -> _TileCall:
+        band, recipe, plan = tile.band, self._recipe, self._recipe.plan
+        native = (plan.native.windows and not self._lost_sums) or band.is_causal_square
         left, right = band.sides if native else (None, None)
-        documents, key_documents = (
-            packed(edges, call.device) if edges and self._packs else None
-            for edges in (tile.documents, tile.key_documents)
-        )
-        return KernelOptions(
-            call.scale,
+        options = KernelOptions(
+            recipe.scale,
             causal=right == 0,
             left=left,
-            mask=self._masks.of(tile, with_edges=has_edges and not native),
-            mask_grad=call.needs_grad.attn_mask,
-            dropout_p=call.dropout_p,
-            training=any(call.needs_grad),
-            documents=documents,
+            mask_grad=recipe.needs_grad.attn_mask,
+            dropout_p=recipe.dropout_p,
+            training=any(recipe.needs_grad),
             right=right or None,
-            key_documents=key_documents,
-            overlapped=id(tile) in self._overlapped,
-            softcap=call.softcap,
+            overlapped=id(tile) in overlapped_tiles(plan),
+            softcap=recipe.softcap,
         )
+        masks_edges = not native and (band.low is not None or band.high is not None)
+        suits_cudnn = self._is_mixed and id(tile) in cudnn_tiles(plan, self._mask is not None)
+        return _TileCall(options, masks_edges, suits_cudnn)
+
+    def _repeated(self, tile: Tile, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        group = len(tile.heads) // (tile.kv.heads.stop - tile.kv.heads.start)
+        kernel, mask = self._kernel, self._mask
+        if group == 1 or (
+            "grouped_heads" in kernel.abilities
+            and not (mask is not None and hides_in_keys(kernel) and varies_along(mask)[0])
+        ):
+            return k, v
+        return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)

@@ -9,7 +9,7 @@ from seqweave.plan.tiles import Tile
 
 
 def four_dimensional(mask: Tensor) -> Tensor:
-    return mask[(None,) * (4 - mask.dim())]
+    return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
 
 
 def varies_along(mask: Tensor) -> tuple[bool, bool, bool]:
@@ -21,8 +21,9 @@ def varies_along(mask: Tensor) -> tuple[bool, bool, bool]:
 
 def tile_slice(mask: Tensor, tile: Tile) -> Tensor:
     """A tile's part of a [B, H, S, keys] tensor, any of whose dimensions may be 1."""
-    for dim, run in enumerate((tile.heads, tile.band.rows, tile.band.keys), start=1):
-        if mask.shape[dim] > 1:
+    shape = mask.shape
+    for dim, run in (1, tile.heads), (2, tile.band.rows), (3, tile.band.keys):
+        if shape[dim] not in (1, len(run)):
             mask = mask.narrow(dim, run.start, len(run))
     return mask
 
@@ -61,7 +62,8 @@ class TileMasks:
         self._last_edges: tuple[Band, Tensor] | None = None
         if mask is not None:
             mask = four_dimensional(mask)
-            if not learned:  # an expanded key mask must not become S x S on its way to the kernel
+            # An expanded key mask must not become S x S on its way to the kernel.
+            if not learned and 0 in mask.stride():
                 mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         self._mask = mask
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave.tensors import at_least_fp32
 from seqweave_ops import norm_rope
 from seqweave_ops.layout import FLOAT_DTYPES, Block, Layout
 from seqweave_ops.norm_rope import Transform
@@ -105,22 +106,30 @@ def describe(spec: NormRope | None) -> str:
     return ", ".join(parts) or "none"
 
 
-def transforms(spec: NormRope, dtype: torch.dtype) -> list[Transform | None]:
-    """For q and k of that dtype: what the kernels apply, or None if it stays as it is."""
-    wide = torch.promote_types(dtype, torch.float32)
-    cos, sin = (
-        None if table is None else (table if table.dim() == 3 else table[None]).to(wide)
-        for table in (spec.cos, spec.sin)
-    )
-    cos, sin, *weights = (
-        None if x is None else x.contiguous() for x in (cos, sin, spec.q_weight, spec.k_weight)
-    )
+def transforms(
+    weights: Sequence[Tensor | None],
+    eps: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    dtype: torch.dtype,
+) -> list[Transform | None]:
+    """For a tensor of that dtype under each weight: what the kernels apply, or None for nothing."""
+    if cos is not None and sin is not None:
+        cos, sin = _table(cos, dtype), _table(sin, dtype)
+    rest = float(eps), cos, sin, interleaved
     return [
         None
         if weight is None and cos is None
-        else Transform(weight, float(spec.eps), cos, sin, bool(spec.interleaved))
+        else Transform(weight if weight is None else weight.contiguous(), *rest)
         for weight in weights
     ]
+
+
+def _table(table: Tensor, dtype: torch.dtype) -> Tensor:
+    if table.dtype is not (wide := at_least_fp32(dtype)):
+        table = table.to(wide, memory_format=torch.contiguous_format)
+    return (table if table.dim() == 3 else table.unsqueeze(0)).contiguous()
 
 
 def _trains(x: object) -> bool:
@@ -139,7 +148,7 @@ def _forward(
     """A pack of one block. Buffers are token-major, so the samples go in end to end."""
     batch, rows, heads, width = x.shape
     cos, sin = (t if t is None else t.expand(batch, rows, -1).flatten(0, 1) for t in (cos, sin))
-    transform, _ = transforms(NormRope(weight, None, eps, cos, sin, interleaved), x.dtype)
+    (transform,) = transforms([weight], eps, cos, sin, interleaved, x.dtype)
     joined = x.flatten(0, 1)[None]
     transform = transform and norm_rope.with_statistics(transform, joined)
     layout = Layout([Block(range(batch * rows), range(heads), range(0))], 1, (width, 0, 0), x.dtype)
@@ -163,7 +172,7 @@ def _backward(
     interleaved: bool,
     weight_grad: bool,
 ) -> list[Tensor]:
-    transform, _ = transforms(NormRope(weight, None, eps, cos, sin, interleaved), grad.dtype)
+    (transform,) = transforms([weight], eps, cos, sin, interleaved, grad.dtype)
     if transform is None:
         return [grad.clone(memory_format=torch.contiguous_format)]
     grads = norm_rope.backward(transform, grad, x, grad.dtype, weight_grad)

@@ -3,8 +3,10 @@
 Traced through, the pipeline would be rescheduled into a serial one.
 """
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import astuple, fields
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave import compiling
 from seqweave.attention.bundle import ALIGNMENT, bundle, unbundle
-from seqweave.attention.call import Context, PlannedCall, prepare
+from seqweave.attention.call import Context, PlannedCall, Recipe, prepare
 from seqweave.attention.kernels.base import INSTANCES, Kernel
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
@@ -191,9 +193,20 @@ def _forward(
             if not any(needs_grad):
                 return output, *_nothing_saved(q)
             tensors, structure = flatten(saved)
-            plan = call.plan.problem, call.plan.pipeline, call.plan.rank, call.plan.native
-            state = call._asdict() | {"group": group, "plan": plan, "kernel": id(call.kernel)}
+            state = _pickled(call.recipe), id(call.kernel), group, call.guarded, call.number
             return output, *bundle(tensors, (state, structure), q.device)
+
+
+@lru_cache(maxsize=16)
+def _pickled(recipe: Recipe) -> bytes:
+    plan = recipe.plan
+    return pickle.dumps(((plan.problem, plan.pipeline, plan.rank, plan.native), *recipe[1:]))
+
+
+@lru_cache(maxsize=16)
+def _unpickled(recipe: bytes) -> Recipe:
+    plan, *rest = pickle.loads(recipe)
+    return Recipe(cached_plan(*plan), *rest)
 
 
 def _pipeline(values: Sequence[float]) -> Pipeline:
@@ -230,11 +243,10 @@ def _backward(
 ) -> list[Tensor]:
     """The needed gradients. `templates` hold no memory, and give their shapes and dtypes."""
     tensors, (state, structure) = unbundle(data, index)
-    kernel = INSTANCES[state["kernel"]]
-    plan = cached_plan(*state["plan"])
-    group = compiling.named_group(state["group"])
-    call = PlannedCall(**state | {"group": group, "plan": plan, "kernel": kernel})
-    with torch.no_grad(), guard(group, "attention backward", call.checks):
+    recipe, kernel, name, *rest = state
+    group = compiling.named_group(name)
+    call = PlannedCall(_unpickled(recipe), INSTANCES[kernel], group, *rest)
+    with torch.no_grad(), guard(group, "attention backward", call.recipe.checks):
         grads = run_backward(call, unflatten(tensors, structure), grad, Inputs(*inputs))
         needed = (grad for grad in grads if grad is not None)
         return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]

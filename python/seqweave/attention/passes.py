@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from seqweave.attention import schedule
-from seqweave.attention.call import PlannedCall
+from seqweave.attention.call import PlannedCall, Recipe
 from seqweave.attention.kernels.plain import PlainKernel
-from seqweave.attention.norm_rope import NormRope, transforms
+from seqweave.attention.norm_rope import transforms
 from seqweave.attention.options import Inputs
 from seqweave.attention.schedule import Saved
 from seqweave.attention.tracing import traced
@@ -22,13 +22,14 @@ from seqweave_ops import norm_rope
 from seqweave_ops.norm_rope import Transform
 
 SomeInputs = Inputs[Any, Tensor | None]
+_AS_IT_IS = nullcontext()
 
 
 def run_forward(
     call: PlannedCall, inputs: Inputs[Tensor, Tensor | None], seed: Tensor | None
 ) -> tuple[Tensor, Saved]:
-    with _without_autocast(call.device), _own_randomness(call, seed):
-        for_q, for_k = _transforms(call, inputs)
+    with _without_autocast(call.recipe.device), _own_randomness(call, seed):
+        for_q, for_k = _transforms(call.recipe, inputs)
         ready = _measured(for_q, inputs.q, "q"), _measured(for_k, inputs.k, "k"), None
         return schedule.forward(call, inputs, ready)
 
@@ -46,33 +47,33 @@ def run_backward(
     call: PlannedCall, saved: Saved, grad: Tensor, inputs: SomeInputs
 ) -> list[Tensor | None]:
     """A gradient for each input that needs one, and None for the others."""
-    if call.group is not None and call.checks:
+    recipe = call.recipe
+    if call.group is not None and recipe.checks:
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
     elif call.group is not None and call.guarded:
         guard_this_backward(call.group)
-    with _without_autocast(call.device):
-        both = _transforms(call, inputs)
-        k = saved.slabs[-1][1] if call.plan.refetched else None
+    with _without_autocast(recipe.device):
+        both = _transforms(recipe, inputs)
+        k = saved.slabs[-1][1] if recipe.plan.refetched else None
         for_k = None if k is None else _measured(both[1], k, "k")
         grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks, for_k)
         weight_grads: list[Tensor | None] = [None, None]
-        trains_weight = call.needs_grad.q_weight, call.needs_grad.k_weight
+        trains_weight = recipe.needs_grad.q_weight, recipe.needs_grad.k_weight
         for i, transform in enumerate(both):
             if transform is not None and (packed := grads[i]) is not None:
                 with traced("transform", f"grad {'qk'[i]}"):
                     dx, weight_grads[i] = norm_rope.backward(
-                        transform, packed, inputs[i], call.input_dtypes[i], trains_weight[i]
+                        transform, packed, inputs[i], recipe.input_dtypes[i], trains_weight[i]
                     )
-                grads[i] = dx if call.needs_grad[i] else None
+                grads[i] = dx if recipe.needs_grad[i] else None
     return [*grads, *weight_grads, None, None]
 
 
-def _transforms(call: PlannedCall, inputs: SomeInputs) -> list[Transform | None]:
+def _transforms(recipe: Recipe, inputs: SomeInputs) -> list[Transform | None]:
     q_weight, k_weight, cos, sin = inputs[5:]
     if q_weight is None and k_weight is None and cos is None:
         return [None, None]
-    spec = NormRope(q_weight, k_weight, call.eps, cos, sin, call.interleaved)
-    return transforms(spec, call.dtype)
+    return transforms((q_weight, k_weight), recipe.eps, cos, sin, recipe.interleaved, recipe.dtype)
 
 
 def _measured(transform: Transform | None, x: Tensor, name: str) -> Transform | None:
@@ -84,18 +85,18 @@ def _measured(transform: Transform | None, x: Tensor, name: str) -> Transform | 
 
 def _without_autocast(device: torch.device) -> Any:
     enabled = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
+    return torch.autocast(device.type, enabled=False) if enabled else _AS_IT_IS
 
 
 def _own_randomness(call: PlannedCall, seed: Tensor | None) -> AbstractContextManager[None]:
     """Ranks draw different dropout masks, and leave the caller's generators in step."""
-    plan = call.plan
+    plan = call.recipe.plan
     if seed is not None:
         if is_capturing():
             raise RuntimeError("dropout_p cannot be captured: every replay would repeat one mask")
         return _unseen(seeded_stream(int(seed) + plan.rank))
-    if call.group is None or not isinstance(call.kernel, PlainKernel):
-        return nullcontext()
+    if call.group is None or type(call.kernel) is not PlainKernel:
+        return _AS_IT_IS
     # A rank with no head cannot know whether the callable draws.
     has_idle_rank = plan.problem.heads < plan.problem.ranks and not is_capturing()
     return rank_stream(plan.rank, always_advance=has_idle_rank)
@@ -142,14 +143,14 @@ class _Attention(torch.autograd.Function):
         ctx.call = call
         # The empty tensor makes even a rank with nothing to save rerun under checkpointing.
         ctx.save_for_backward(
-            output.new_empty(0), *read_by_backward(inputs, call.needs_grad), *kept
+            output.new_empty(0), *read_by_backward(inputs, call.recipe.needs_grad), *kept
         )
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call, count = ctx.call, len(Inputs._fields)
-        with guard(call.group, "attention backward", call.checks):
+        with guard(call.group, "attention backward", call.recipe.checks):
             _, *kept = ctx.saved_tensors  # which may rerun a checkpointed forward
             inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
             with torch.no_grad():

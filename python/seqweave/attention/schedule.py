@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
-from seqweave.attention.call import PlannedCall
+from seqweave.attention.call import PlannedCall, Recipe
 from seqweave.attention.coverage import UNCOVERED, coverages
 from seqweave.attention.exchange import Exchange, routes
 from seqweave.attention.kernels.base import KernelResult
@@ -41,22 +41,24 @@ class Saved(NamedTuple):
 def forward(
     call: PlannedCall, inputs: Inputs[Tensor, Tensor | None], transforms: Transforms
 ) -> tuple[Tensor, Saved]:
-    q, k, v, mask, sinks = inputs[:5]
-    plan, training = call.plan, any(call.needs_grad)
-    route = routes(plan, call.dtype, call.wire_dtype)
+    (q, k, v, mask, sinks), recipe = inputs[:5], call.recipe
+    plan, training = recipe.plan, any(recipe.needs_grad)
+    route = routes(plan, recipe.dtype, recipe.wire_dtype)
     exchange, local = _exchange(call), LocalAttention(call, mask)
     slabs: dict[Message, Tensors] = {}
     saved = Saved([], [], [], [])
-    output = q.new_empty(*q.shape[:3], v.shape[3], dtype=call.dtype)
+    batch, rows, heads, _ = q.shape
+    output = q.new_empty((batch, rows, heads, plan.problem.widths[2]), dtype=recipe.dtype)
     unsaved = None if training else output  # The caller may write to it.
     covered = coverages(plan, "out")
     results = {
-        m: OutputSlab(route[m], covered.get(m, UNCOVERED), call.device, unsaved)
+        m: OutputSlab(route[m], covered.get(m, UNCOVERED), recipe.device, unsaved)
         for m in plan.outbound
     }
 
     def attend(tile: Tile) -> None:
-        result = local.forward(tile, *_operands(tile, slabs))
+        wants_lse = training or tile.partial or sinks is not None
+        result = local.forward(tile, *_operands(tile, slabs), wants_lse)
         results[tile.out.message].add(tile.out, tile.partial, result.out, result.lse)
         if training:
             saved.kernel_tensors.append(result.saved)
@@ -107,9 +109,9 @@ def backward(
     key_transform: Transform | None,
 ) -> list[Tensor | None]:
     """The gradients of q and k as they were packed, and of v, the mask and the sinks."""
-    plan, needs = call.plan, call.needs_grad
-    forward_route = routes(plan, call.dtype, call.wire_dtype)
-    route = routes(plan, call.dtype, call.wire_dtype, call.returning_grads)
+    recipe = call.recipe
+    plan, needs = recipe.plan, recipe.needs_grad
+    route = routes(plan, recipe.dtype, recipe.wire_dtype, recipe.returning_grads)
     exchange = _exchange(call)
     local = LocalAttention(call, mask, lossy_sums.were_found(saved.lossy_sums))
     kept = [message for message in plan.inbound if message not in plan.refetched]
@@ -118,12 +120,12 @@ def backward(
     kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
     of_q, of_kv = coverages(plan, "q"), coverages(plan, "kv")
     sums = {
-        m: GradientSlab(route[m], of_q.get(m, UNCOVERED), of_kv.get(m, UNCOVERED), call.device)
+        m: GradientSlab(route[m], of_q.get(m, UNCOVERED), of_kv.get(m, UNCOVERED), recipe.device)
         for m in plan.inbound
     }
     output_grads: dict[Message, Tensor] = {}
     shared = _sums_keys(plan)
-    dq, dk, dv = (_input_gradient(call, index) for index in range(3))
+    dq, dk, dv = (_input_gradient(recipe, index) for index in range(3))
     dmask, dsinks = (
         torch.zeros(x.shape, dtype=at_least_fp32(x.dtype), device=x.device)
         if x is not None and need
@@ -158,33 +160,36 @@ def backward(
         if plan.first_use[tile.out.message] is tile:
             del output_grads[tile.out.message]
 
+    def refetch(arriving: Message | None, leaving: Message | None) -> None:
+        forward_route = routes(plan, recipe.dtype, recipe.wire_dtype)
+        if leaving is not None:
+            transforms = None, key_transform, None
+            exchange.send_to_workers(forward_route[leaving], saved.slabs[-1], transforms)
+        if arriving is not None:
+            slabs[arriving] = exchange.receive_slab(forward_route[arriving])
+
     for step in reversed(plan.steps):
-        match step:
-            case Wait(message) if not message.inbound:
-                exchange.send_to_workers(route[message], (grad, None, None))
-            case Start(message) if not message.inbound:
-                receive(message)
-            case Attend(tiles):
-                with traced("attend", f"grad {tiles[0].out.message.slot.chunk}"):
-                    for tile in reversed(tiles):
-                        attend(tile)
-            case Refetch(arriving, leaving):
-                if leaving is not None:
-                    transforms = None, key_transform, None
-                    exchange.send_to_workers(forward_route[leaving], saved.slabs[-1], transforms)
-                if arriving is not None:
-                    slabs[arriving] = exchange.receive_slab(forward_route[arriving])
-            case Wait(message):
-                del slabs[message]
-                exchange.send_to_owners(route[message], sums.pop(message).finish())
-            case Start(message):
-                exchange.receive_into(route[message], (dq, dk, dv), (False, shared, shared))
+        if type(step) is Attend:
+            with traced("attend", f"grad {step.tiles[0].out.message.slot.chunk}"):
+                for tile in reversed(step.tiles):
+                    attend(tile)
+        elif type(step) is Wait and not step.message.slot.inbound:
+            exchange.send_to_workers(route[step.message], (grad, None, None))
+        elif type(step) is Start and not step.message.slot.inbound:
+            receive(step.message)
+        elif type(step) is Wait:
+            del slabs[step.message]
+            exchange.send_to_owners(route[step.message], sums.pop(step.message).finish())
+        elif type(step) is Start:
+            exchange.receive_into(route[step.message], (dq, dk, dv), (False, shared, shared))
+        elif type(step) is Refetch:
+            refetch(*step)
     return [dq, dk, dv, dmask, dsinks]
 
 
 def _exchange(call: PlannedCall) -> Exchange:
     # A kernel of the caller's might write to what it is given.
-    return Exchange(call.group, call.device, views_inputs=not call.is_named_kernel)
+    return Exchange(call.group, call.recipe.device, not call.recipe.is_named_kernel)
 
 
 def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor, Tensor]:
@@ -194,8 +199,10 @@ def _operands(tile: Tile, slabs: dict[Message, Tensors]) -> tuple[Tensor, Tensor
 
 
 def _of_heads(per_head: Tensor | None, message: Message, rank: int) -> Tensor | None:
+    if per_head is None:
+        return None
     heads = message.slabs[rank].q_heads
-    return None if per_head is None else per_head[heads.start : heads.stop]
+    return per_head[heads.start : heads.stop]
 
 
 def _sums_keys(plan: RankPlan) -> bool:
@@ -203,11 +210,11 @@ def _sums_keys(plan: RankPlan) -> bool:
     return plan.key_terms > 1 or plan.has_unread_keys
 
 
-def _input_gradient(call: PlannedCall, index: int) -> Tensor | None:
+def _input_gradient(recipe: Recipe, index: int) -> Tensor | None:
     """Room for the gradient of q, k or v, zeroed only where unpacking will not overwrite it."""
-    if not call.returning_grads[index]:
+    if not recipe.returning_grads[index]:
         return None
-    plan, dtype = call.plan, call.input_dtypes[index]
+    plan, dtype = recipe.plan, recipe.input_dtypes[index]
     problem = plan.problem
     sharding, heads = (
         (problem.keys, problem.kv_heads) if index else (problem.queries, problem.heads)
@@ -216,10 +223,10 @@ def _input_gradient(call: PlannedCall, index: int) -> Tensor | None:
     shape = problem.batch, rows, heads, problem.widths[index]
     if index and _sums_keys(plan):
         wide = at_least_fp32(dtype) if plan.key_terms > 2 else dtype
-        return torch.zeros(shape, dtype=wide, device=call.device)
-    grad = torch.empty(shape, dtype=dtype, device=call.device)
+        return torch.zeros(shape, dtype=wide, device=recipe.device)
+    grad = torch.empty(shape, dtype=dtype, device=recipe.device)
     # A rank's copy of the replicated rows feeds only its own heads.
-    if sharding.lead or sharding.trail:
-        grad[:, : sharding.lead] = 0
-        grad[:, rows - sharding.trail :] = 0
+    for start, length in (0, sharding.lead), (rows - sharding.trail, sharding.trail):
+        if length:
+            grad.narrow(1, start, length).zero_()
     return grad

@@ -66,8 +66,7 @@ class KeyMasked(Kernel):
         width, value_width = self.padded_widths(channel, v.shape[3])
         if (width, value_width) != (channel, v.shape[3]):
             q = widened(q, width)
-        k = widened(k, width).masked_fill_(hidden, 0)
-        v = widened(v, value_width).masked_fill_(hidden, 0)
+        k, v = _zeroed(k, hidden, width), _zeroed(v, hidden, value_width)
         if not self._adds_channel:
             bias = q.new_zeros(*mask.shape[:3], k.shape[1])
             bias.masked_fill_(hidden.permute(0, 2, 3, 1), self._floor(q.dtype, options))
@@ -86,6 +85,13 @@ class KeyMasked(Kernel):
     ) -> Tensor:
         lse = cast(Tensor, result.lse)
         return lse.masked_fill(lse < 0.99 * self._floor(dtype, options), value)
+
+
+def _zeroed(x: Tensor, hidden: Tensor, width: int) -> Tensor:
+    """A copy with fresh strides."""
+    if width == x.shape[3]:
+        return x.masked_fill(hidden, 0)
+    return widened(x, width).masked_fill_(hidden, 0)
 
 
 def _factor(dtype: torch.dtype) -> float:

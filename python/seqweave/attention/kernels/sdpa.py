@@ -42,8 +42,9 @@ class CpuFlash(FusedKernel):
     marks_blind_rows = False
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_swapped(q, k, v), 0.0, options.causal, attn_mask=options.mask, scale=options.scale
+        q, k, v = _swapped(q, k, v)
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, options.causal, attn_mask=options.mask, scale=options.scale
         )
         return KernelResult(out.transpose(1, 2), lse)
 
@@ -242,8 +243,14 @@ def default_kernel(
     `exact_mask` says that any mask may be cast to `dtype`, and `hides_keys` that there is one that
     `KeyMasked` can take. Ranks may choose differently: the choice changes no message.
     """
+    switches = sdpa_switches(device)
+    return _fastest(device, dtype, widths, tokens, exact_mask, hides_keys, needs, switches)
+
+
+def sdpa_switches(device: torch.device) -> tuple[int, ...]:
+    """The process's settings that `default_kernel` follows."""
     _settle_priorities(device)
-    switches = (
+    return (
         backends.flash_sdp_enabled(),
         backends.cudnn_sdp_enabled(),
         backends.mem_efficient_sdp_enabled(),
@@ -252,7 +259,6 @@ def default_kernel(
         torch.is_deterministic_algorithms_warn_only_enabled(),
         *torch._C._get_sdp_priority_order(),
     )
-    return _fastest(device, dtype, widths, tokens, exact_mask, hides_keys, needs, switches)
 
 
 @cache
