@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import diffusers
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import diffusers_models as models
+from seqweave.integrations.diffusers import guidance
 from test_diffusers_vae import wan_2_1
 
 STEPS = 4
@@ -168,13 +170,15 @@ def modular_wan():
 
 @contextlib.contextmanager
 def counting_samples(*transformers):
-    """The batch size of each forward that runs on this rank."""
-    seen = []
+    """The batch size of each guidance pass that runs on this rank's lane."""
+    seen, run = [], guidance._Diversion.run
 
-    def note(module, args, kwargs, output):
-        if module in transformers:
+    def note(diversion, inputs):
+        output = run(diversion, inputs)
+        if diversion.model in transformers:
             seen.append(len(output[0]))
+        return output
 
-    # A global hook, since a new one on the model would make the next call a first one again.
-    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+    # Not a hook, whose list would be state that the passes share.
+    with mock.patch.object(guidance._Diversion, "run", note):
         yield seen

@@ -148,3 +148,18 @@ def fsdp_unsharded(weight: Any) -> Any:
 def fsdp_accumulated(weight: Any) -> Tensor | None:
     """The gradient of earlier passes that were not reduced, where torch keeps that apart."""
     return getattr(weight, "unsharded_accumulated_grad", None)
+
+
+def tables_in_forward(module: nn.Module) -> list[dict[Any, Any]]:
+    """What a call of the module uses, besides its weights and plain attributes."""
+    return [module._modules, module._buffers, module._forward_pre_hooks, module._forward_hooks]
+
+
+def code_around_modules() -> list[Any]:
+    """The hooks and modes that are in force for all modules."""
+    from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    modes = *_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values(), *modes]

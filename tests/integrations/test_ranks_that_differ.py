@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 
 import numpy as np
 import pytest
@@ -198,3 +199,112 @@ def _another_lora(group):
 
 def test_another_lora_of_the_same_shape_on_one_rank(ranks):
     ranks(2).run(_another_lora)
+
+
+class Skipping(Model):
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=True) if random.random() < 0.6 else x
+
+
+def _layer_drop(group):
+    model, reference = pair(group, Skipping(block=Masking))
+    for each in model, reference:
+        each.x.requires_grad_()
+    expected, _ = _two_steps(reference, 0)
+    outputs, _ = _two_steps(model, group.rank())
+    models.assert_near(outputs, expected)
+    models.assert_same_grads(model, reference, group)
+
+
+class Normed(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.norm = nn.BatchNorm1d(width)
+        nn.utils.parametrizations.spectral_norm(self.linear)
+
+    def forward(self, x):
+        return super().forward(self.norm(x.mT).mT)
+
+
+def _buffers_that_training_updates(group):
+    model, reference = pair(group, Model(block=Normed))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+    for _ in range(3):
+        models.assert_same_step(model, reference, None, group, lambda each, _: [call(each)])
+        for optimizer in optimizers:
+            optimizer.step()
+    models.assert_near(call(model.eval()), call(reference.eval()))
+
+
+def _a_processors_scale(group):
+    class Scaled:
+        def __init__(self, stock):
+            self.stock, self.scale = stock, [1.0]
+
+        def __call__(self, *args, **kwargs):
+            return self.stock(*args, **kwargs) * self.scale[0]
+
+    def change(model):  # as set_ip_adapter_scale does
+        model.blocks[0].attn2.processor.scale = [0.3]
+
+    reference, inputs = models.build(models.wan)
+    reference.blocks[0].attn2.processor = Scaled(reference.blocks[0].attn2.processor)
+    assert_refused_until_all_have(
+        change, group, *pair(group, reference), lambda x: models.forward(x, inputs), "scale"
+    )
+
+
+def _a_number_in_a_layer(group):
+    def change(model):
+        model.model.layers[1].self_attn.scaling *= 2
+
+    inputs = language.labelled(1, 9)
+    assert_refused_until_all_have(
+        change, group, *language.pair(group), lambda x: x(**inputs).loss, "scaling"
+    )
+
+
+class Noting(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.seconds, self.noise, self.table = 0.0, np.random.default_rng(0), torch.ones(width)
+
+    def forward(self, x):
+        self.seconds = time.perf_counter()
+        return super().forward(x) * self.table * self.noise.uniform(1, 2)
+
+
+def _attributes(group):
+    for name, change in {
+        "noise": lambda model: model.blocks[0].noise.random(),
+        "table": lambda model: model.blocks[0].table.mul_(2),
+    }.items():
+        model, reference = pair(group, Model(block=Noting))
+        match = f"1 attributes, such as blocks.0.{name}"
+        assert_refused_until_all_have(change, group, model, reference, call, match)
+
+
+def test_attributes_are_compared_unless_the_forward_sets_them(ranks):
+    ranks(2).run(_attributes)
+
+
+def _generate_with_other_weights(group):
+    def generate(model):
+        options = {"return_dict_in_generate": True, "output_logits": True, "use_cache": True}
+        return model.generate(language.token_ids(1, 5), max_new_tokens=2, **options).logits
+
+    assert_refused_until_all_have(_load, group, *language.pair(group), generate, "weights")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        _layer_drop,
+        _buffers_that_training_updates,
+        _a_processors_scale,
+        _a_number_in_a_layer,
+        _generate_with_other_weights,
+    ],
+)
+def test_other_programs_agree_or_raise(ranks, program):
+    ranks(2).run(program, timeout=60)

@@ -1,8 +1,9 @@
 """What every integration works with: the group, the options, undoable patches, the input check."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -13,7 +14,8 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
-from seqweave.host_generators import States, borrowing, host_states
+from seqweave.compiling import between_graphs
+from seqweave.host_generators import borrowing, host_states
 from seqweave.integrations.fingerprint import fingerprints
 from seqweave.integrations.randomness import FirstRank
 from seqweave.integrations.settings import Survey, modules_of
@@ -28,6 +30,21 @@ from seqweave.sharded import SequenceGroup
 from seqweave.torch_private import uncompiled
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
+
+
+class _Depth(threading.local):
+    depth = 0
+
+    @between_graphs
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    @between_graphs
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+IN_MODEL = _Depth()  # how many models' forwards this thread is in
 
 
 class Split:
@@ -95,7 +112,7 @@ class Split:
     def _agree_on_forward(
         self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
     ) -> AbstractContextManager[None]:
-        """Gives the context in which the ranks draw alike."""
+        """Gives the context for the forward, in which the ranks draw alike."""
         if error is not None and not self.check:
             raise ValueError(f"{operation}: {error}")
         survey = Survey(model)
@@ -103,9 +120,7 @@ class Split:
             self._unused.cover(survey.modules, self.set_attribute)
         trains, has_dropout = survey.drawing()
         if not self.check and (not trains or is_capturing()):
-            return (
-                seeded_stream(next_seed(), always_advance=has_dropout) if trains else nullcontext()
-            )
+            return _running(next_seed() if trains else None, has_dropout)
         own = host_states()
         numbers = next_seed(), *self._first_rank.numbers(own)
         if self.check:
@@ -114,9 +129,11 @@ class Split:
             ranks = agree(self.group, operation, {}, numbers)
         seeds = [theirs[0] for theirs in ranks]
         first = self._first_rank.states(own, [theirs[1:] for theirs in ranks])
-        return _streams(
-            seeds[0] if trains or len(set(seeds)) > 1 else None, has_dropout, own, first
-        )
+        is_shared = trains or len(set(seeds)) > 1
+        scopes = [borrowing(own, first)]
+        if self.check:
+            scopes.append(_afterwards(self._weights_of(model), survey.modules))
+        return _running(seeds[0] if is_shared else None, has_dropout, *scopes)
 
     def _agree_on_model(
         self,
@@ -134,11 +151,17 @@ class Split:
         self.ranks.has_lone_hooks = len({theirs[1] for theirs in ranks}) > 1
         return [theirs[2:] for theirs in ranks]
 
-    def agree_on_weights(self, operation: str, model: nn.Module) -> None:
-        """For a model that has no split forward in which to do that."""
-        weights = self._weights_of(model)
-        ranks = agree(self.group, operation, {}, [weights.digest(modules_of(model))()])
+    @contextmanager
+    def same_weights(self, operation: str, model: nn.Module) -> Iterator[None]:
+        """Around code that runs `model` in other ways than by a split forward."""
+        if not self.check:
+            yield
+            return
+        weights, modules = self._weights_of(model), modules_of(model)
+        ranks = agree(self.group, operation, {}, [weights.digest(modules)()])
         weights.settle([digest for (digest,) in ranks], model, operation)
+        with _afterwards(weights, modules):
+            yield
 
     def _weights_of(self, model: nn.Module) -> Weights:
         return self._weights.get(model) or self._weights.setdefault(model, Weights(self.group))
@@ -216,12 +239,23 @@ class _Text(str):
 
 
 @contextmanager
-def _streams(seed: int | None, will_draw: bool, own: States, first: States) -> Iterator[None]:
-    with (
-        nullcontext() if seed is None else seeded_stream(seed, always_advance=will_draw),
-        borrowing(own, first),
-    ):
+def _running(
+    seed: int | None, will_draw: bool, *scopes: AbstractContextManager[None]
+) -> Iterator[None]:
+    with IN_MODEL, ExitStack() as stack:
+        if seed is not None:
+            stack.enter_context(seeded_stream(seed, always_advance=will_draw))
+        for scope in scopes:
+            stack.enter_context(scope)
         yield
+
+
+@contextmanager
+def _afterwards(weights: Weights, modules: list[nn.Module]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        weights.after_forward(modules)
 
 
 def _autocast_dtypes() -> str:

@@ -1,6 +1,7 @@
 """Cheap readings of many large tensors, which change when the tensors do."""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -20,8 +21,8 @@ def sample(x: Tensor) -> Tensor:
     """A vector with a value from every row and column. It depends on the order in memory."""
     if not x.is_contiguous():
         x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).contiguous()
-    lattice = _lattice(x.shape)
-    return x if lattice is None else x.as_strided(*lattice)
+    is_short_vector = x.ndim == 1 and x.numel() <= WHOLE
+    return x if is_short_vector else x.as_strided(*_lattice(x.shape))
 
 
 def total(x: Tensor) -> Tensor:
@@ -41,16 +42,23 @@ def digest_later(tensors: Sequence[Tensor]) -> Callable[[], int]:
     on_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for (device, _), same in alike.items():
         on_device[device].append(torch.cat(same).view(torch.uint8))
-    reads = [read_later(checksum(torch.cat(parts))) for parts in on_device.values()]
+    reads = [_checksum_later(torch.cat(parts)) for parts in on_device.values()]
     return lambda: sum((read() for read in reads), strides) % 2**63
 
 
+def _checksum_later(data: Tensor) -> Callable[[], int]:
+    if not data.is_cpu:
+        return read_later(checksum(data))
+    code = zlib.crc32(data.numpy().data)
+    return lambda: code
+
+
 @lru_cache(maxsize=4096)
-def _lattice(shape: torch.Size) -> tuple[tuple[int], tuple[int]] | None:
-    """The sample's size and stride. None for a vector that is its own sample."""
+def _lattice(shape: torch.Size) -> tuple[tuple[int], tuple[int]]:
+    """The sample's size and stride."""
     count = shape.numel()
     if count < 2 * WHOLE:
-        return None if len(shape) == 1 else ((count,), (1,))
+        return (count,), (1,)
     # As the matrix that is nearest to a square. A very thin one would be read almost whole.
     widths = (math.prod(shape[dim:]) for dim in range(len(shape)))
     side, width = max((min(width, count // width), width) for width in widths)

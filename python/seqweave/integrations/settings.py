@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from seqweave.integrations.fingerprint import GENERATORS, number_of
+from seqweave.integrations.fingerprint import number_of
 from seqweave.torch_private import Dropout, children_of, forward_hooks_on, own_parameters
 
 # The attributes in which each of PEFT's layers keeps its state.
@@ -36,7 +36,7 @@ class Survey:
         """Of those that may be handed sharded tensors, which the model's own are not."""
         return sum(map(forward_hooks_on, self.modules[1:]))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, str]:
         tables = map(own_parameters, self.modules if torch.is_grad_enabled() else ())
         weights = chain.from_iterable(map(dict.values, tables))
         flags = {
@@ -51,15 +51,10 @@ class Survey:
         adapted = [x for x in self._attributes if "_disable_adapters" in x]
         for name, attribute in _ADAPTER_STATE.items():
             texts[name] = _summary([layer.get(attribute) for layer in adapted])
-        return texts | {"the model's own generators": self._generators()}
-
-    def _generators(self) -> list[Any]:
-        values = list(chain.from_iterable(map(dict.values, self._attributes)))
-        kinds = {kind for kind in set(map(type, values)) if issubclass(kind, GENERATORS)}
-        return [x for x in values if type(x) in kinds] if kinds else []
+        return texts
 
 
-def settings_of(model: nn.Module) -> dict[str, Any]:
+def settings_of(model: nn.Module) -> dict[str, str]:
     return Survey(model).settings()
 
 

@@ -1,4 +1,4 @@
-"""Ranks compare a model's weights and buffers before every forward.
+"""Ranks compare a model's weights, buffers and constants before every forward.
 
 Torch counts most writes to a tensor, but none through `.data` and none to an inference tensor. So
 every forward reads a sample of each, and a sum over all of those whose count has moved. One number
@@ -18,6 +18,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from seqweave.collectives import broadcast
+from seqweave.compiling import between_graphs
+from seqweave.integrations.constants import Constants, names_of, stamps
+from seqweave.integrations.fingerprint import fingerprints, number_of
 from seqweave.integrations.samples import WHOLE, digest_later, sample, total
 from seqweave.ranks.agreement import share
 from seqweave.torch_private import (
@@ -40,13 +43,16 @@ class Weights:
         self._group, self._ranks = group, frozenset(dist.get_process_group_ranks(group))
         self._totals: dict[tuple[int, int | None], Tensor] = {}  # by identity and count of writes
         self._harmless: Sequence[int] | None = None  # the digests that were last accepted
+        self._constants, self._stamps = Constants(), stamps({})
 
     def digest(self, modules: list[nn.Module]) -> Callable[[], int]:
         """Call the result after any other wait for the device, and it adds none."""
+        constants = self._constants.read(modules)
+        self._stamps = stamps(constants)
         tables = chain(map(own_parameters, modules), map(own_buffers, modules))
-        tensors: Iterable[Any] = chain.from_iterable(map(dict.values, tables))
-        if self._harmless is None:
-            tensors = chain(tensors, *(_constants(module).values() for module in modules))
+        tensors: list[Any] = list(chain.from_iterable(map(dict.values, tables)))
+        tensors += [x for x in constants.values() if type(x) is Tensor]
+        plain = [x if type(x) is float else _text(x) for x in constants.values()]
         with _reading():
             dense = [] if _has_stand_ins(modules) else list(self._at_hand(tensors))
             large = {(id(x), writes_to(x)): x for x in dense if x.numel() > WHOLE}
@@ -54,7 +60,8 @@ class Weights:
             self._totals = {
                 key: known[key] if key in known else total(x) for key, x in large.items()
             }
-            return digest_later([*dense, *self._totals.values()])
+            read = digest_later([*dense, *self._totals.values()])
+        return lambda: read() ^ number_of(plain)
 
     def settle(self, digests: Sequence[int], model: nn.Module, operation: str) -> None:
         """Raise on every rank if the ranks' `digests` differ for a reason that matters."""
@@ -64,42 +71,62 @@ class Weights:
                 self._compare(model, operation)
         self._harmless = digests
 
+    @between_graphs
+    def after_forward(self, modules: list[nn.Module]) -> None:
+        now = stamps(self._constants.read(modules))
+        if now != self._stamps:
+            self._constants.keep({key for key, x in now.items() if self._stamps.get(key, x) == x})
+
     def _compare(self, model: nn.Module, operation: str) -> None:
         weights = dict(model.named_parameters(remove_duplicate=False))
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        listed = {*weights, *buffers}
-        for path, module in model.named_modules() if self._harmless is None else ():
-            buffers |= {f"{path}.{key}".lstrip("."): x for key, x in _constants(module).items()}
-        is_readable = not _has_stand_ins(list(model.modules()))
+        modules = list(model.modules())
+        values = weights | buffers | self._common_constants(model, modules)
+        is_readable = not _has_stand_ins(modules)
         with _reading():
             texts = {
-                name: "; ".join(map(_describe, self._at_hand([x] if is_readable else [])))
-                for name, x in (weights | buffers).items()
+                name: self._describe(x) if is_readable and isinstance(x, Tensor) else _text(x)
+                for name, x in values.items()
             }
-        ranks = share(self._group, [texts, sorted(listed)])
-        unequal = [
+        unequal = _unequal(share(self._group, texts))
+        rounded = {name: _plain(values.get(name)) for name in unequal if name not in weights}
+        firsts = broadcast(rounded, self._group)
+        own = [
             name
-            for name in dict.fromkeys(name for theirs, _ in ranks for name in theirs)
-            if len({theirs.get(name) for theirs, _ in ranks} - {None, ""}) > 1
-            or len({name in theirs for _, theirs in ranks}) > 1
+            for name, holders in unequal.items()
+            if self._group.rank() in holders and not _is_close(rounded.get(name), firsts.get(name))
         ]
-        firsts = broadcast({x: _plain(buffers.get(x)) for x in unequal}, self._group)
-        own = [x for x in unequal if not _is_close(_plain(buffers.get(x)), firsts[x])]
-        first = ranks[0][0]
-        own = [x for x in own if texts.get(x) != first.get(x) or not first.get(x)]
-        for rank, names in list(enumerate(share(self._group, own)))[1:]:
+        for rank, names in enumerate(share(self._group, own)):
             if names:
-                kind = "buffers" if all(name in buffers for name in names) else "weights"
+                kind = "buffers" if names[0] in buffers else "attributes"
                 raise ValueError(
-                    f"{operation}: ranks 0 and {rank} disagree on {len(names)} {kind}, such as "
-                    f"{names[0]}. Load and change them alike on every rank, seed the ranks alike "
-                    "before new ones are made, and average the gradients before a step, as DDP does"
+                    f"{operation}: ranks 0 and {rank} disagree on {len(names)} "
+                    f"{'weights' if names[0] in weights else kind}, such as {names[0]}. Load and "
+                    "change them alike on every rank, seed the ranks alike before new ones are "
+                    "made, and average the gradients before a step, as DDP does"
                 )
+
+    def _common_constants(self, model: nn.Module, modules: list[nn.Module]) -> dict[str, Any]:
+        """By name. A hook may have written to one on some ranks only."""
+        constants = self._constants.read(modules)
+        names = names_of(constants, model)
+        common = set.intersection(*map(set, share(self._group, list(names.values()))))
+        self._constants.keep({place for place, name in names.items() if name in common})
+        return {names[place]: x for place, x in constants.items() if names[place] in common}
+
+    def _describe(self, whole: Tensor) -> str:
+        """Empty if it is not at hand. Unlike a digest, the same for any strides and device."""
+        texts = []
+        for x in self._at_hand([whole]):
+            values = sample(x.contiguous()).clone(memory_format=torch.contiguous_format)
+            code = zlib.crc32(values.cpu().view(torch.uint8).numpy().data)
+            texts.append(f"{x.dtype}{list(x.shape)} {code} {total(x).item()}")
+        return "; ".join(texts)
 
     def _at_hand(self, tensors: Iterable[Any]) -> Iterator[Tensor]:
         """The dense tensors that hold the values of those that every rank has whole."""
         for x in tensors:
-            if x is None or x.is_meta or not SHARD_MARKS.isdisjoint(vars(x)):
+            if x is None or x.is_meta or not SHARD_MARKS.isdisjoint(x.__dict__):
                 continue
             if type(x) not in _PLAIN and has_own_dispatch(x):
                 yield from self._at_hand(self._inner(x))
@@ -131,25 +158,28 @@ def _is_sharded(mesh: Any, placements: Sequence[Any], ranks: frozenset[int]) -> 
     return not ranks.isdisjoint({*mesh.mesh.flatten().tolist()} - {*alike.flatten().tolist()})
 
 
-def _constants(module: nn.Module) -> dict[str, Tensor]:
-    """Tensors in plain attributes. After the first forward they may be a rank's own results."""
-    return {k: x for k, x in vars(module).items() if type(x) is Tensor and not x.requires_grad}
-
-
 def _has_stand_ins(modules: list[nn.Module]) -> bool:
     """diffusers' offloading to disk leaves uninitialised tensors in the weights' place."""
-    registries = [vars(m)["_diffusers_hook"] for m in modules if "_diffusers_hook" in vars(m)]
+    registries = [m.__dict__["_diffusers_hook"] for m in modules if "_diffusers_hook" in m.__dict__]
     groups = (getattr(hook, "group", None) for x in registries for hook in x.hooks.values())
     return any(getattr(group, "offload_to_disk_path", None) for group in groups)
 
 
-def _describe(x: Tensor) -> str:
-    values = sample(x.contiguous()).clone(memory_format=torch.contiguous_format)
-    code = zlib.crc32(values.cpu().view(torch.uint8).numpy().tobytes())
-    return f"{x.dtype}{list(x.shape)} {code} {total(x).item()}"
+def _text(x: Any) -> str:
+    return "" if isinstance(x, Tensor) else repr(fingerprints({"": x}))
 
 
-def _plain(x: Tensor | None) -> Tensor | None:
+def _unequal(ranks: list[dict[str, str]]) -> dict[str, list[int]]:
+    """By name, the ranks whose text differs from the first that is not empty."""
+    unequal = {}
+    for name in dict.fromkeys(chain(*ranks)):
+        texts = [(rank, x.get(name)) for rank, x in enumerate(ranks) if x.get(name) != ""]
+        if differing := [rank for rank, text in texts if text != texts[0][1]]:
+            unequal[name] = differing
+    return unequal
+
+
+def _plain(x: Any) -> Tensor | None:
     return x if type(x) is Tensor and x.layout is torch.strided and not x.is_meta else None
 
 

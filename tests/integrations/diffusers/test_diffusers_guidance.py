@@ -126,10 +126,6 @@ def _overwrite(model, args, kwargs):
     kwargs["hidden_states"].neg_()
 
 
-def _count_calls(model, *_):
-    model.calls = getattr(model, "calls", 0) + 1
-
-
 def _refusals(group):
     mesh = mesh_of(2, 1)
     pipe, run = pipelines.wan()
@@ -143,7 +139,6 @@ def _refusals(group):
 
     sw.parallelize(pipe, mesh)
     for hook, message in [
-        (_count_calls, "carries 'calls'"),
         (_draw, "draws random numbers"),
         (_overwrite, "changes its arguments"),
     ]:

@@ -1,11 +1,12 @@
 """Callbacks and interrupts, which may happen on some of a pipeline's ranks only."""
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from seqweave.integrations.common import Split
+from seqweave.integrations.common import IN_MODEL, Split
 from seqweave.integrations.diffusers.noise import random_state
 from seqweave.integrations.diffusers.private import INTERRUPT, execution_device
 from seqweave.integrations.fingerprint import number_of
@@ -31,7 +32,7 @@ class Steps:
     ) -> None:
         self._pipeline, self._split, self._pause = pipeline, split, pause
         self._generator, self._device = generator, execution_device(pipeline)
-        self._in_callback = False
+        self._in_callback, self._thread = False, threading.get_ident()
 
     def with_callbacks(self, named: dict[str, Any]) -> dict[str, Any]:
         """The call's arguments, with a callback on every rank if there is one on any."""
@@ -54,8 +55,9 @@ class Steps:
         return named
 
     def spread_interrupt(self) -> None:
-        """Set `_interrupt` on all ranks if any has it. A callback's look at it does not count."""
-        if self._in_callback:
+        """Set `_interrupt` on all ranks if any has it."""
+        # All ranks come to the denoising loop's look. A hook's or a thread's may be on one only.
+        if self._in_callback or threading.get_ident() != self._thread or IN_MODEL.depth:
             return
         own = bool(getattr(self._pipeline, INTERRUPT, False))
         if (True,) in agree(self._split.group, "a look at the pipeline's interrupt", {}, [own]):

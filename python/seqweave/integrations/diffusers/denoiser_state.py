@@ -9,20 +9,23 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from seqweave.host_generators import host_states
 from seqweave.integrations.diffusers.models import diffusers_hooks
 from seqweave.integrations.diffusers.noise import random_state
 from seqweave.integrations.diffusers.private import context_of, is_stateful
+from seqweave.integrations.diffusers.reachable import Reachable, Reading
 from seqweave.integrations.installed import is_a
-from seqweave.torch_private import children_of, forward_hooks_on, tree_leaves, writes_to
+from seqweave.integrations.settings import modules_of
+from seqweave.torch_private import children_of, tree_leaves, writes_to
 
 ALL_PASSES = ""  # in the place of a cache context's name, for state that is not kept by context
 
 _STATELESS_WRAPPERS = "accelerate", "diffusers", "seqweave", "torch"
-_USE_ONE_DIMENSION = "Pass a 1-D group, which splits only the sequence"
+USE_ONE_DIMENSION = "Pass a 1-D group, which splits only the sequence"
 
 
 def stateful_hooks(model: nn.Module) -> list[Any]:
-    return [hook for m in model.modules() for hook in diffusers_hooks(m) if is_stateful(hook)]
+    return [hook for m in modules_of(model) for hook in diffusers_hooks(m) if is_stateful(hook)]
 
 
 def state_key(model: nn.Module) -> str | None:
@@ -41,13 +44,22 @@ def state_key(model: nn.Module) -> str | None:
     return ALL_PASSES if len(keys) > 1 else next(iter(keys), None)
 
 
-def processors(model: nn.Module) -> frozenset[str]:
-    found = (vars(m).get("processor") or children_of(m).get("processor") for m in model.modules())
-    return frozenset(type(processor).__name__ for processor in found if processor is not None)
+def processors(model: nn.Module) -> frozenset[type]:
+    found = (vars(m).get("processor") or children_of(m).get("processor") for m in modules_of(model))
+    return frozenset(type(processor) for processor in found if processor is not None)
 
 
-def count_hooks(model: nn.Module) -> int:
-    return sum(forward_hooks_on(m) for m in model.modules())
+def treats_samples_by_place(processor: type) -> bool:
+    """PAG's do so too slightly for a trial in bf16 to show."""
+    from diffusers.models import attention_processor as stock
+
+    kinds = (
+        *(stock.PAGIdentitySelfAttnProcessor2_0, stock.PAGCFGIdentitySelfAttnProcessor2_0),
+        *(stock.PAGJointAttnProcessor2_0, stock.PAGCFGJointAttnProcessor2_0),
+        *(stock.PAGHunyuanAttnProcessor2_0, stock.PAGCFGHunyuanAttnProcessor2_0),
+        *(stock.PAGIdentitySanaLinearAttnProcessor2_0, stock.PAGCFGSanaLinearAttnProcessor2_0),
+    )
+    return issubclass(processor, kinds)
 
 
 def refuse_weights_outside(lane: ProcessGroup, name: str, model: nn.Module) -> None:
@@ -66,33 +78,57 @@ def refuse_weights_outside(lane: ProcessGroup, name: str, model: nn.Module) -> N
 
 
 @contextmanager
-def leaving_no_trace(
-    model: nn.Module, inputs: Any, device: torch.device, may_count: bool
-) -> Iterator[None]:
-    """Refuse a forward with effects that the lanes which skip it would miss."""
-    noise, numbers, versions = random_state(device), _numbers(model), _versions(inputs)
+def leaving_no_trace(model: nn.Module, inputs: Any, device: torch.device) -> Iterator[None]:
+    """Refuse a forward with effects on the pipeline, which the lanes that skip it would miss."""
+    noise, versions = (random_state(device), host_states()), _versions(inputs)
     yield
     name = type(model).__name__
-    if random_state(device) != noise:
+    if (random_state(device), host_states()) != noise:
         raise ValueError(
             f"{name} draws random numbers, so its guidance passes cannot run side by side. "
-            f"Call .eval() on it if that is dropout. {_USE_ONE_DIMENSION}"
+            f"Call .eval() on it if that is dropout. {USE_ONE_DIMENSION}"
         )
     if _versions(inputs) != versions:
         raise ValueError(
             f"{name} changes its arguments in place, so its guidance passes cannot run side by "
-            f"side. {_USE_ONE_DIMENSION}"
-        )
-    changed = [key for key, value in _numbers(model).items() if numbers.get(key) != value]
-    if changed and not may_count:
-        raise ValueError(
-            f"{name} carries {changed[0]!r} from call to call, as a step cache does, so its "
-            f"guidance passes cannot run side by side. {_USE_ONE_DIMENSION}"
+            f"side. {USE_ONE_DIMENSION}"
         )
 
 
-def _numbers(model: nn.Module) -> dict[str, Any]:
-    return {key: x for key, x in vars(model).items() if isinstance(x, int | float)}
+class Writes:
+    """Tells whether a pass has left anything behind that a later one could read."""
+
+    def __init__(self, denoiser: nn.Module) -> None:
+        self._denoiser = denoiser
+        self.place: str | None = None  # where the last pass wrote, if it did
+        self._found: Reading | None = None  # at the last search, unless a pass has written since
+        self._search()
+
+    def code(self) -> int:
+        """Changes when the denoiser is given other code, such as a hook."""
+        self._read()
+        return self._reachable.code
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = self._read()
+        yield
+        self.place = self._reachable.change(before, self._reachable.read())
+        if self.place is not None:
+            self._found = None
+
+    def _read(self) -> Reading:
+        reading = self._reachable.read()
+        # A search is slow, and is not needed while the places that are known show a write.
+        if self.place is None and (not self._found or self._reachable.change(self._found, reading)):
+            return self._search()
+        return reading
+
+    def _search(self) -> Reading:
+        self._reachable = Reachable(self._denoiser)
+        reading = self._reachable.read()
+        self._found = reading
+        return reading
 
 
 def _versions(inputs: Any) -> list[tuple[int, int | None]]:

@@ -1,5 +1,6 @@
 """What diffusers adds to the general route: built-in plans, backends, and settings to compare."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,18 @@ from seqweave.integrations.diffusers.plans import PLANS
 from seqweave.integrations.diffusers.private import backend_set_on, hook_registry
 from seqweave.integrations.general.model import split_module
 from seqweave.integrations.general.plan import Plan
+from seqweave.integrations.installed import is_a
+from seqweave.integrations.settings import modules_of
+
+_CONTEXT_PARALLEL = "ContextParallelSplitHook", "ContextParallelGatherHook"
+_OFFLOADING = "GroupOffloadingHook", "LazyPrefetchGroupOffloadingHook", "LayerExecutionTrackerHook"
 
 
 def install_model(model: nn.Module, split: Split, plan: Plan | None = None) -> None:
     if plan is None:
-        names = (base.__name__ for base in type(model).__mro__)
-        plan = next((PLANS[name] for name in names if name in PLANS), Plan())
+        # A class of the user's that has such a name may work otherwise.
+        stock = (x for x in type(model).__mro__ if x.__name__ in PLANS and _is_diffusers(x))
+        plan = next((PLANS[base.__name__] for base in stock), Plan())
         plan = replace(plan, is_strict=False)  # A subclass or a cache may have moved the parts.
     split_module(model, split, plan, _settings)
     route_backends()
@@ -27,19 +34,23 @@ def diffusers_hooks(module: nn.Module) -> list[Any]:
     return [] if registry is None else list(registry.hooks.values())
 
 
+def _is_diffusers(kind: type) -> bool:
+    return getattr(sys.modules.get("diffusers"), kind.__name__, None) is kind
+
+
 def _settings(model: nn.Module) -> dict[str, Any]:
     """Processors, and hooks such as step caches: they decide which exchanges take place."""
     processors = set()
     hooks: dict[str, Any] = {}
-    for module in model.modules():
+    for module in modules_of(model):
         if (processor := vars(module).get("processor")) is not None:
             backend = backend_set_on(processor)
             processors.add(f"{type(processor).__name__} on {backend}")
         for hook in diffusers_hooks(module):
-            if type(hook).__name__.startswith("ContextParallel"):
+            if any(is_a(hook, "diffusers.hooks.context_parallel", x) for x in _CONTEXT_PARALLEL):
                 raise ValueError(
                     "diffusers' own context parallelism is on: use only one of the two"
                 )
-            if "Offload" not in type(hook).__name__:
+            if not any(is_a(hook, "diffusers.hooks.group_offloading", x) for x in _OFFLOADING):
                 hooks.setdefault(type(hook).__name__, vars(hook))
     return {"processors": ", ".join(sorted(processors)), "hooks": hooks}

@@ -1,7 +1,6 @@
 """A pipeline whose ranks all make the same video."""
 
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
@@ -56,6 +55,8 @@ class _Driver:
             inputs = {key: x for key, x in named.items() if not is_callback_option(key)}
             if split.check:
                 self._agree(pipeline, name, inputs)
+            for key, part in parts_of(pipeline).items():  # One left whole has no check of its own.
+                stack.enter_context(split.same_weights(f"{name}'s {key}", unwrap(part)))
             stack.enter_context(first_ranks_noise(split, execution_device(pipeline)))
             pause = guidance.paused if guidance else nullcontext
             self.steps = Steps(pipeline, split, pause, inputs.get("generator"))
@@ -68,8 +69,6 @@ class _Driver:
     def _agree(self, pipeline: Any, name: str, inputs: dict[str, Any]) -> None:
         setup = {"guidance lanes": self.lanes, "components": describe_components(pipeline)}
         self.split.agree_on_inputs(name, setup | inputs)
-        for key, part in parts_of(pipeline).items():  # One left whole has no check of its own.
-            self.split.agree_on_weights(f"{name}'s {key}", unwrap(part))
 
 
 @functools.cache
@@ -96,8 +95,7 @@ def _driven(stock: Any) -> type:
 
     def interrupt(pipeline: Any) -> Any:
         driver = vars(pipeline).get(_DRIVER)
-        # All ranks come to the denoising loop's look. A hook's or a thread's may be on one only.
-        if driver and driver.steps and sys._getframe(1).f_locals.get("self") is pipeline:
+        if driver and driver.steps:
             driver.steps.spread_interrupt()
         return stock.interrupt.fget(pipeline)
 

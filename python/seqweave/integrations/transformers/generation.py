@@ -32,6 +32,7 @@ class Generate:
             if split.check:
                 split.agree_on_inputs("generate", self._shared(inputs))
             with (
+                split.same_weights("generate", self._model),
                 _first_ranks_stream(split, self._model.device),
                 unsplit() if self._uses_cache(inputs) else nullcontext(),
             ):
