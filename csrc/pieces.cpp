@@ -56,76 +56,91 @@ struct Place {
   int64_t sample, row, head;
 };
 
+Vector vector_at(const at::Tensor& x, Place at) {
+  const at::IntArrayRef strides = x.strides();
+  return start_of(x) + (at.sample * strides[0] + at.row * strides[1] + at.head * strides[2]);
+}
+
+// Loads `heads` vectors, from the one at `first`, end to end.
+template <class Number>
+void load_heads(const at::Tensor& x, Place first, int64_t heads, Number* values) {
+  const int64_t width = x.size(3);
+  for (int64_t h = 0; h < heads; ++h) {
+    vector_at(x, {first.sample, first.row, first.head + h}).load(values + h * width, width);
+  }
+}
+
 // Calls `visit(in the tensor, in the buffer, place in the tensor)` for each head vector.
 template <class Visit>
 void each_vector(const Pieces::Piece& piece, const at::Tensor& x, Vector buffer, Visit visit) {
-  const auto [_, row, head, samples, rows, heads, width, by_sample, by_row, by_head, offset] = piece;
-  const Vector start = start_of(x);
-  const at::IntArrayRef strides = x.strides();
+  const auto [_, row, head, samples, rows, heads, width, by_sample, by_row, by_head, start] = piece;
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t b = 0; b < samples; ++b) {
       for (int64_t h = 0; h < heads; ++h) {
-        visit(start + (b * strides[0] + (row + r) * strides[1] + (head + h) * strides[2]),
-              buffer + (offset + b * by_sample + r * by_row + h * by_head),
-              Place{b, row + r, head + h});
+        const Place at{b, row + r, head + h};
+        visit(vector_at(x, at), buffer + (start + b * by_sample + r * by_row + h * by_head), at);
       }
     }
   }
 }
 
-// Calls `run(room for three vectors)` in the type that torch would compute in.
+// Calls `run(room for two vectors)` in the type that torch would compute in.
 template <class Run>
 void with_room(bool is_double, int64_t width, Run run) {
-  if (is_double) return run(c10::SmallVector<double, 384>(3 * width).data());
-  run(c10::SmallVector<float, 384>(3 * width).data());
+  if (is_double) return run(c10::SmallVector<double, 256>(2 * width).data());
+  run(c10::SmallVector<float, 256>(2 * width).data());
 }
 
 template <class Number>
-double sum_of_squares(const Number* values, int64_t count) {
+Number inverse_rms_of(const Number* values, int64_t count, double eps) {
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
-  return sum;
+  return 1 / std::sqrt(sum / count + eps);
 }
 
-bool suits(const Transform& transform, const at::Tensor& x) {
+bool suits(const Transform& transform, const at::Tensor& x, bool spans_heads) {
   const auto& [weight, eps, cos, sin, interleaved, statistics] = transform;
   for (const MaybeTensor* table : {&weight, &cos, &sin, &statistics}) {
     if (*table && !(is_plain(**table) && (*table)->is_contiguous() && (*table)->dim() < 4)) {
       return false;
     }
   }
-  if (weight && weight->numel() != x.size(3) * (statistics ? x.size(2) : 1)) return false;
-  if (statistics && statistics->numel() != x.size(0) * x.size(1)) return false;
+  if (weight && weight->numel() != x.size(3) * (spans_heads ? x.size(2) : 1)) return false;
+  if (statistics && !statistics->sizes().equals({x.size(1), x.size(0)})) return false;
   return !cos || (sin && cos->dim() == 3 && cos->sizes() == sin->sizes() &&
                   (cos->size(0) == 1 || cos->size(0) == x.size(0)) && cos->size(1) == x.size(1) &&
                   2 * cos->size(2) <= x.size(3));
 }
 
-// `values` is followed by room for two more vectors.
+// `room` is for one more vector.
 template <class Number>
-void apply(const Transform& transform, Number* values, int64_t width, int64_t samples, Place at) {
+void rotate(const Transform& transform, Number* values, Number* room, Place at, int direction) {
   const auto& [weight, eps, cos, sin, interleaved, statistics] = transform;
-  Number *first = values + width, *second = first + width;
-  if (weight) {
-    Number factor;
-    if (statistics) {
-      (start_of(*statistics) + (at.row * samples + at.sample)).load(&factor, 1);
-    } else {
-      factor = 1 / std::sqrt(sum_of_squares(values, width) / width + eps);
-    }
-    (start_of(*weight) + (statistics ? at.head * width : 0)).load(first, width);
-    for (int64_t i = 0; i < width; ++i) values[i] = values[i] * factor * first[i];
-  }
   if (!cos) return;
   const int64_t pairs = cos->size(2), step = interleaved ? 2 : 1, gap = interleaved ? 1 : pairs;
   const int64_t offset = ((cos->size(0) > 1 ? at.sample : 0) * cos->size(1) + at.row) * pairs;
-  (start_of(*cos) + offset).load(first, pairs);
-  (start_of(*sin) + offset).load(second, pairs);
+  (start_of(*cos) + offset).load(room, pairs);
+  (start_of(*sin) + offset).load(room + pairs, pairs);
   for (int64_t i = 0; i < pairs; ++i) {
     const Number a = values[i * step], b = values[i * step + gap];
-    values[i * step] = a * first[i] - b * second[i];
-    values[i * step + gap] = b * first[i] + a * second[i];
+    const Number cosine = room[i], sine = direction * room[pairs + i];
+    values[i * step] = a * cosine - b * sine;
+    values[i * step + gap] = b * cosine + a * sine;
   }
+}
+
+template <class Number>
+void normalize(const Transform& transform, Number* values, Number* room, int64_t width, Place at) {
+  const auto& [weight, eps, cos, sin, interleaved, statistics] = transform;
+  if (!weight) return;
+  Number factor;
+  if (statistics) {
+    (start_of(*statistics) + (at.row * statistics->size(1) + at.sample)).load(&factor, 1);
+  } else {
+    factor = inverse_rms_of(values, width, eps);
+  }
+  (start_of(*weight) + (statistics ? at.head * width : 0)).load(room, width);
+  for (int64_t i = 0; i < width; ++i) values[i] = values[i] * factor * room[i];
 }
 
 template <class Number>
@@ -160,18 +175,21 @@ MaybeTensor Pieces::pack(const Tensors& tensors, const Transforms& transforms) c
   if (!fits(tensors)) return {};
   for (size_t i = 0; i < transforms.size(); ++i) {
     const MaybeTensor& x = tensors[i];
-    if (transforms[i] && x && (x->dim() != 4 || !suits(*transforms[i], *x))) return {};
+    if (!transforms[i] || !x) continue;
+    const bool spans_heads = std::get<5>(*transforms[i]).has_value();
+    if (x->dim() != 4 || !suits(*transforms[i], *x, spans_heads)) return {};
   }
   at::Tensor buffer = at::detail::empty_cpu({numel_}, dtype_);
   for (const Piece& piece : pieces_) {
-    const int64_t index = piece[0], samples = piece[3], width = piece[6];
+    const int64_t index = piece[0], width = piece[6];
     const at::Tensor& x = *tensors[index];
     const Transform* transform = index < 2 && transforms[index] ? &*transforms[index] : nullptr;
     with_room(x.scalar_type() == at::kDouble, width, [&](auto* room) {
       each_vector(piece, x, start_of(buffer), [&](Vector own, Vector packed, Place place) {
         if (!transform) return copy(own, packed, room, width);
         own.load(room, width);
-        apply(*transform, room, width, samples, place);
+        normalize(*transform, room, room + width, width, place);
+        rotate(*transform, room, room + width, place, 1);
         packed.store(room, width);
       });
     });
@@ -206,19 +224,59 @@ MaybeTensor inverse_rms(const at::Tensor& x, double eps) {
   const int64_t samples = x.size(0), rows = x.size(1), heads = x.size(2), width = x.size(3);
   const bool is_double = x.scalar_type() == at::kDouble;
   at::Tensor result = at::detail::empty_cpu({rows, samples}, is_double ? at::kDouble : at::kFloat);
-  std::vector<double> room(width);
-  const Vector start = start_of(x);
+  std::vector<double> values(heads * width);
   for (int64_t token = 0; token < rows * samples; ++token) {
-    const Vector first = start + (token % samples * x.stride(0) + token / samples * x.stride(1));
-    double sum = 0;
-    for (int64_t head = 0; head < heads; ++head) {
-      (first + head * x.stride(2)).load(room.data(), width);
-      sum += sum_of_squares(room.data(), width);
-    }
-    const double factor = 1 / std::sqrt(sum / (heads * width) + eps);
+    load_heads(x, {token % samples, token / samples, 0}, heads, values.data());
+    const double factor = inverse_rms_of(values.data(), heads * width, eps);
     (start_of(result) + token).store(&factor, 1);
   }
   return result;
+}
+
+bool transform_backward(const Transform& transform, const at::Tensor& grad, const MaybeTensor& x,
+                        const at::Tensor& dx, const MaybeTensor& dweight) {
+  const MaybeTensor& weight = std::get<0>(transform);
+  const auto fits = [&](const MaybeTensor& y) {
+    return y && is_plain(*y) && y->dim() == 4 && y->sizes() == grad.sizes();
+  };
+  if (!fits(grad) || !fits(dx) || (weight && !fits(x))) return false;
+  const int64_t samples = grad.size(0), rows = grad.size(1), width = grad.size(3);
+  const bool spans_heads = weight && weight->numel() > width;
+  const int64_t heads = spans_heads ? grad.size(2) : 1, count = heads * width;  // of one norm
+  if (!suits(transform, grad, spans_heads)) return false;
+  if (dweight && !(is_plain(*dweight) && dweight->sizes().equals({count}) &&
+                   dweight->is_contiguous())) {
+    return false;
+  }
+  std::vector<double> grads(count), values(count), weights(count), sums(count);
+  if (weight) start_of(*weight).load(weights.data(), count);
+  for (int64_t token = 0; token < samples * rows; ++token) {
+    for (int64_t head = 0; head < grad.size(2); head += heads) {
+      const Place at{token / rows, token % rows, head};
+      load_heads(grad, at, heads, grads.data());
+      for (int64_t h = 0; h < heads; ++h) {
+        rotate(transform, grads.data() + h * width, values.data(), at, -1);
+      }
+      if (weight) {
+        load_heads(*x, at, heads, values.data());
+        const double factor = inverse_rms_of(values.data(), count, std::get<1>(transform));
+        double along = 0;
+        for (int64_t i = 0; i < count; ++i) {
+          values[i] *= factor;
+          sums[i] += values[i] * grads[i];
+          along += values[i] * grads[i] * weights[i];
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          grads[i] = (grads[i] * weights[i] - values[i] * along / count) * factor;
+        }
+      }
+      for (int64_t h = 0; h < heads; ++h) {
+        vector_at(dx, {at.sample, at.row, head + h}).store(grads.data() + h * width, width);
+      }
+    }
+  }
+  if (dweight) start_of(*dweight).store(sums.data(), count);
+  return true;
 }
 
 }  // namespace seqweave

@@ -1,5 +1,5 @@
-// pack and unpack for small messages on the CPU, where torch would take far longer to start each
-// piece's copy than to make it. seqweave_ops/packing.py has the twins, and layout.py the format.
+// The kernels for small tensors on the CPU, where torch takes far longer to start each operator
+// than to run it. seqweave_ops/packing.py and norm_rope.py have their twins.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -38,5 +38,9 @@ class Pieces {
 
 // [s, B] for [B, s, heads, width], each over all of a token's heads. It declines likewise.
 MaybeTensor inverse_rms(const at::Tensor& x, double eps);
+
+// Fills `dx`, and `dweight` if it is given. Only a norm needs `x`. It declines likewise.
+bool transform_backward(const Transform& transform, const at::Tensor& grad, const MaybeTensor& x,
+                        const at::Tensor& dx, const MaybeTensor& dweight);
 
 }  // namespace seqweave

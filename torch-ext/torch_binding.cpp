@@ -19,6 +19,7 @@ PYBIND11_MODULE(_native, module) {
       .def("pack", &seqweave::Pieces::pack)
       .def("unpack", &seqweave::Pieces::unpack);
   module.def("inverse_rms", &seqweave::inverse_rms);
+  module.def("transform_backward", &seqweave::transform_backward);
 
   // Dropping a handle can wait, too.
   py::class_<Handle>(module, "Handle", py::module_local(),

@@ -62,8 +62,7 @@ def with_statistics(transform: Transform, x: Tensor) -> Transform:
 
 
 def _statistics(x: Tensor, eps: float) -> Tensor:
-    # The twin takes some eight operators.
-    native = cpu_kernels() if x.is_cpu and x.numel() <= 8 * FEW_ELEMENTS else None
+    native = _native(x)
     inverse_rms: Tensor | None = native and native.inverse_rms(x, eps)
     if inverse_rms is None:
         inverse_rms = x.new_empty(x.shape[1::-1], dtype=arithmetic_dtype(x))
@@ -79,9 +78,18 @@ def backward(
     dx, weight = grad.new_empty(grad.shape, dtype=dtype), transform.weight
     if not grad.numel():
         return dx, torch.zeros_like(weight) if weight is not None and weight_grad else None
+    if native := _native(grad):
+        dweight = torch.empty_like(weight) if weight is not None and weight_grad else None
+        if native.transform_backward(transform, grad, x, dx, dweight):
+            return dx, dweight
     differentiate = backward_triton if use_triton(grad.device) else backward_torch
     dweight = differentiate(transform, grad, x, dx, weight_grad)
     return dx, None if dweight is None or weight is None else dweight.to(weight.dtype)
+
+
+def _native(x: Tensor) -> Any:
+    """The extension, if `x` is so small that starting a twin's many operators would take longer."""
+    return cpu_kernels() if x.is_cpu and x.numel() <= 4 * FEW_ELEMENTS else None
 
 
 def kernel_arguments(transform: Transform | None) -> tuple[Any, float, int, bool]:
