@@ -64,17 +64,31 @@ def named_group(name: Any) -> ProcessGroup | None:
     return None if name is None else _resolve_process_group(name)
 
 
-def communicates(op: OpOverload) -> None:
-    """Keep `op` in every rank's graph, and in program order among the ops marked so.
+def communicating_op(
+    name: str, schema: str | None = None
+) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    """A custom op that stays in every rank's graph, and in program order among its like.
 
     Its fake must call `keep_order`.
     """
-    torch.fx.node.has_side_effect(op)
-    _awaiting_lowering.append(op)
+
+    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
+        defined = torch.library.custom_op(
+            f"seqweave::{name}", function, mutates_args=(), schema=schema, tags=TAGS
+        )
+        op = getattr(torch.ops.seqweave, name).default
+        # For Inductor's code, in which autograd is done with. The dispatcher would convert every
+        # argument four times over.
+        op.directly = lambda *args: (op if _len_torch_dispatch_stack() else function)(*args)
+        torch.fx.node.has_side_effect(op)
+        _awaiting_lowering.append(op)
+        return defined
+
+    return define
 
 
 def keep_order() -> None:
-    """Chain the marked ops in Inductor, which is too slow to import before something is traced.
+    """Chain the communicating ops in Inductor, which is too slow to import before it is needed.
 
     Inductor orders independent ops by their tensors' sizes. Those differ between ranks whose shards
     are uneven, and so two calls would meet each other's data.
@@ -99,6 +113,8 @@ def _chained(op: OpOverload) -> Any:
         if (previous := getattr(graph, "seqweave_previous", None)) is not None:
             graph.additional_star_deps[call.get_operation_name()].add(previous.get_name())
         graph.seqweave_previous = call
+        # Code in Inductor's cache may be loaded beside another release of seqweave.
+        call.python_kernel_name = f"getattr(torch.ops.{op}, 'directly', torch.ops.{op})"
         return result
 
     return lower

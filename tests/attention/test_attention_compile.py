@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import seqweave as sw
@@ -106,6 +107,35 @@ def two_independent_calls(group):
 def test_ranks_with_uneven_shards_keep_calls_in_order(ranks):
     for eager, inductor in ranks(2).run(two_independent_calls, timeout=300):
         torch.testing.assert_close(inductor, eager, atol=1e-9, rtol=1e-9)
+
+
+class Seeing(TorchDispatchMode):
+    """Like selective checkpointing's mode, it lets compiled code run under it."""
+
+    def __init__(self):
+        self.seen = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op)
+        return op(*args, **kwargs or {})
+
+
+@torch.no_grad()
+@torch.compiler.config.patch(force_disable_caches=True)
+def test_inductor_s_code_passes_the_dispatcher_by_unless_a_mode_watches():
+    torch.compiler.reset()
+    attend, x = torch.compile(sw.attention, fullgraph=True), torch.randn(1, 5, 2, 8)
+    attend(x, x, x, None)
+    with torch.profiler.profile() as profiled:
+        torch.testing.assert_close(attend(x, x, x, None), sdpa(x, x, x))
+    assert "seqweave::attention" not in [event.name for event in profiled.events()]
+    with Seeing() as mode:
+        attend(x, x, x, None)
+    assert mode.seen == [torch.ops.seqweave.attention.default]
 
 
 def counting_exchanges(group, case, attend):

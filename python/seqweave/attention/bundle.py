@@ -5,6 +5,7 @@ How many tensors a forward saves, and how large, depends on the peers' lengths a
 
 import math
 import pickle
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,21 +22,36 @@ def bundle(tensors: list[Tensor | None], rest: Any, device: torch.device) -> tup
         if tensor is None or tensor.device != device:
             entries.append(tensor)
         else:
-            entries.append((end, tuple(tensor.shape), tensor.dtype))
-            end += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+            entries.append((tensor.dtype, *_placed(tensor.shape), end // tensor.itemsize))
+            end += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
     data = torch.empty(end, dtype=torch.uint8, device=device)
-    for entry, tensor in zip(entries, tensors, strict=True):
-        if isinstance(entry, tuple) and tensor is not None:
-            _view(data, *entry).copy_(tensor)
-    return data, torch.frombuffer(
-        bytearray(pickle.dumps((entries, rest))), dtype=torch.uint8
-    ).clone()
+    for room, tensor in zip(_views(data, entries), tensors, strict=True):
+        if room is not None and tensor is not None and room is not tensor:
+            room.copy_(tensor)
+    index = torch.frombuffer(bytearray(pickle.dumps((entries, rest))), dtype=torch.uint8)
+    return data, index.clone()
 
 
 def unbundle(data: Tensor, index: Tensor) -> tuple[list[Tensor | None], Any]:
     entries, rest = pickle.loads(index.numpy().tobytes())
-    return [_view(data, *entry) if isinstance(entry, tuple) else entry for entry in entries], rest
+    return _views(data, entries), rest
 
 
-def _view(data: Tensor, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+@lru_cache(maxsize=256)
+def _placed(shape: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """With the strides of a contiguous tensor."""
+    return tuple(shape), tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _views(data: Tensor, entries: list[Any]) -> list[Tensor | None]:
+    typed: dict[torch.dtype, tuple[Tensor, Any]] = {}
+    views = []
+    for entry in entries:
+        if type(entry) is tuple:
+            dtype, shape, strides, offset = entry
+            if dtype not in typed:
+                typed[dtype] = (flat := data.view(dtype)), flat.storage_offset()
+            flat, start = typed[dtype]
+            entry = flat.as_strided(shape, strides, start + offset)
+        views.append(entry)
+    return views

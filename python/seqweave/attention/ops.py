@@ -5,6 +5,7 @@ Traced through, the pipeline would be rescheduled into a serial one.
 
 import pickle
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, fields
 from functools import lru_cache
 from typing import Any
@@ -121,7 +122,7 @@ def through_ops(
     return output
 
 
-@torch.library.custom_op("seqweave::attention", mutates_args=(), tags=compiling.TAGS)
+@compiling.communicating_op("attention")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -164,6 +165,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs = Inputs(q, k, v, attn_mask, sinks, q_weight, k_weight, cos, sin)
     kernel = kernel_name if kernel_id is None else INSTANCES[kernel_id]
+    transforms = not (q_weight is None and k_weight is None and cos is None and sin is None)
     options = Options(
         is_causal=is_causal,
         scale=scale,
@@ -178,7 +180,9 @@ def _forward(
         sizes=sizes_list if sizes is None else sizes,
         key_sizes=key_sizes_list if key_sizes is None else key_sizes,
         check=check,
-        qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved),
+        qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved)
+        if transforms
+        else None,
         order=unflat_order(order),
         blocks=blocks
         if blocks_list is None
@@ -188,13 +192,17 @@ def _forward(
     peers = compiling.named_group(group)
     with guard(peers, "attention", check):
         call = prepare(inputs, options, context, peers)
-        with torch.no_grad():
+        with _unrecorded():
             output, saved = run_forward(call, inputs, seed)
             if not any(needs_grad):
                 return output, *_nothing_saved(q)
             tensors, structure = flatten(saved)
             state = _pickled(call.recipe), id(call.kernel), group, call.guarded, call.number
             return output, *bundle(tensors, (state, structure), q.device)
+
+
+def _unrecorded() -> AbstractContextManager[None]:
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 @lru_cache(maxsize=16)
@@ -233,7 +241,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor,
     return out, *_nothing_saved(q, (kept, 0))
 
 
-@torch.library.custom_op("seqweave::attention_backward", mutates_args=(), tags=compiling.TAGS)
+@compiling.communicating_op("attention_backward")
 def _backward(
     grad: Tensor,
     data: Tensor,
@@ -246,10 +254,10 @@ def _backward(
     recipe, kernel, name, *rest = state
     group = compiling.named_group(name)
     call = PlannedCall(_unpickled(recipe), INSTANCES[kernel], group, *rest)
-    with torch.no_grad(), guard(group, "attention backward", call.recipe.checks):
+    with _unrecorded(), guard(group, "attention backward", call.recipe.checks):
         grads = run_backward(call, unflatten(tensors, structure), grad, Inputs(*inputs))
         needed = (grad for grad in grads if grad is not None)
-        return [grad.to(template.dtype) for grad, template in zip(needed, templates, strict=True)]
+        return [grad.to(dtype=like.dtype) for grad, like in zip(needed, templates, strict=True)]
 
 
 @_backward.register_fake
@@ -277,5 +285,3 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
-compiling.communicates(torch.ops.seqweave.attention.default)
-compiling.communicates(torch.ops.seqweave.attention_backward.default)

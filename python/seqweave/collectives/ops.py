@@ -62,10 +62,7 @@ def _unflat_traced(*flat: Any) -> tuple[Request, ProcessGroup | None, Sequence[i
 
 
 def _op(name: str, arguments: str, results: str) -> Any:
-    schema = f"({arguments}, {_REQUEST}) -> {results}"
-    return torch.library.custom_op(
-        f"seqweave::{name}", mutates_args=(), schema=schema, tags=compiling.TAGS
-    )
+    return compiling.communicating_op(name, f"({arguments}, {_REQUEST}) -> {results}")
 
 
 @_op("agree", "Tensor x, bool needs_grad", "Tensor")
@@ -162,6 +159,3 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
 
 _forward.register_autograd(_differentiate, setup_context=_remember_call)
 _backward.register_autograd(_differentiate, setup_context=_remember_backward)
-compiling.communicates(torch.ops.seqweave.agree.default)
-compiling.communicates(torch.ops.seqweave.collective.default)
-compiling.communicates(torch.ops.seqweave.collective_backward.default)
