@@ -147,7 +147,7 @@ def fsdp_unsharded(weight: Any) -> Any:
 
 def fsdp_accumulated(weight: Any) -> Tensor | None:
     """The gradient of earlier passes that were not reduced, where torch keeps that apart."""
-    return getattr(weight, "unsharded_accumulated_grad", None)
+    return vars(weight).get("unsharded_accumulated_grad")
 
 
 def tables_in_forward(module: nn.Module) -> list[dict[Any, Any]]:

@@ -86,7 +86,7 @@ def _idle_experts(group, order):
 
 @pytest.mark.parametrize("order", ["fully_shard first", "parallelize first"])
 def test_gradients_are_one_processs(ranks, order):
-    ranks(2).run(_idle_experts, order, timeout=30)
+    ranks(2).run(_idle_experts, order)
 
 
 def _accumulated(group):
@@ -107,4 +107,4 @@ def _accumulated(group):
 
 
 def test_accumulation_in_mixed_precision_beside_data_ranks(ranks):
-    ranks(4).run(_accumulated, timeout=30)
+    ranks(4).run(_accumulated)

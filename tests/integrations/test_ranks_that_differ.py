@@ -307,4 +307,4 @@ def _generate_with_other_weights(group):
     ],
 )
 def test_other_programs_agree_or_raise(ranks, program):
-    ranks(2).run(program, timeout=60)
+    ranks(2).run(program)

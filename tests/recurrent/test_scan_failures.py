@@ -41,6 +41,7 @@ def _fails_then_retries(group, place):
         recurrence = partial(_failing, place if group.rank() == victim else None)
         sw.scan(recurrence, own, group).sum().backward()
 
+    step(None)  # A first call loads code, which is no wait for a peer.
     for victim in range(group.size()):
         kind, _ = outcome(step, victim)
         assert kind is (KeyError if group.rank() == victim else sw.PeerError)
@@ -51,7 +52,7 @@ def _fails_then_retries(group, place):
     "place", ["kernel", "finish", "the kernel's backward", "finish's backward"]
 )
 def test_a_failure_reaches_every_rank_and_a_retry_is_right(ranks, place):
-    ranks(3).run(_fails_then_retries, place, timeout=30)
+    ranks(3).run(_fails_then_retries, place)
 
 
 def assert_as_one_process(group, recurrence, inputs, leaves, run=sw.scan, **options):
@@ -159,4 +160,4 @@ def _bad_summaries(group):
     ],
 )
 def test_no_rank_hangs_or_crashes(ranks, program):
-    ranks(3).run(program, timeout=30)
+    ranks(3).run(program)
