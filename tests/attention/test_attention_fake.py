@@ -1,7 +1,8 @@
-"""`attention` under a bare `FakeTensorMode`, as memory estimators run it."""
+"""`attention` on fake tensors, as memory estimators and tracers run it."""
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import seqweave as sw
 
@@ -23,3 +24,17 @@ def shapes_and_bytes_kept(group):
 def test_fake_tensors_give_shapes_and_the_memory_kept(ranks):
     for share in shapes_and_bytes_kept(None), *ranks(2).run(shapes_and_bytes_kept):
         assert 1 <= share < 1.1
+
+
+def traced_once_for_all_lengths(group):
+    def attend(x):
+        sizes = [x.shape[1] - 1] * group.size()
+        return sw.attention(x, x, x, group, sizes=sizes, replicated=(1, 0), check=False)
+
+    graph = make_fx(attend, tracing_mode="symbolic")(torch.randn(1, 5, 2, 8))
+    return [(graph(x), attend(x)) for x in (torch.randn(1, n, 2, 8) for n in (5, 7))]
+
+
+def test_sizes_may_be_symbols(ranks):
+    for results in ranks(2).run(traced_once_for_all_lengths):
+        torch.testing.assert_close(*zip(*results, strict=True))
