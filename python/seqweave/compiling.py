@@ -111,7 +111,9 @@ def _chained(op: OpOverload) -> Any:
             node for node in reversed(graph.operations) if isinstance(node, ir.FallbackKernel)
         )
         if (previous := getattr(graph, "seqweave_previous", None)) is not None:
-            graph.additional_star_deps[call.get_operation_name()].add(previous.get_name())
+            # Those by which torch chains its own ops with effects, which 2.16 has changed.
+            after = getattr(graph, "additional_star_deps", graph.additional_buffer_deps)
+            after[call.get_operation_name()].add(previous.get_name())
         graph.seqweave_previous = call
         # Code in Inductor's cache may be loaded beside another release of seqweave.
         call.python_kernel_name = f"getattr(torch.ops.{op}, 'directly', torch.ops.{op})"

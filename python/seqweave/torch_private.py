@@ -70,6 +70,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def inner_saving_hooks(pack: Any, unpack: Any) -> torch.autograd.graph.saved_tensors_hooks:
+    """Hooks that selective checkpointing, from torch 2.16, does not take for the user's."""
+    pack._checkpoint_internal = True
+    usual = torch.autograd.graph.saved_tensors_hooks
+    return getattr(torch.utils.checkpoint, "_checkpoint_internal_hook", usual)(pack, unpack)
+
+
 def writes_to(x: Tensor) -> int | None:
     """How often `x` was written in place. An inference tensor keeps no count."""
     return None if x.is_inference() else x._version

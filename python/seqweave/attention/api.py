@@ -156,9 +156,7 @@ def _as_op(
 def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:
     q, needs_grad = inputs.q, _NO_GRADS
     if torch.is_grad_enabled():
-        needs_grad = Inputs(
-            *[x is not None and isinstance(x, Tensor) and x.requires_grad for x in inputs]
-        )
+        needs_grad = Inputs(*[isinstance(x, Tensor) and x.requires_grad for x in inputs])
     if not isinstance(q, Tensor):  # reported later, to all ranks
         return Context(torch.float32, False, needs_grad)
     autocast = torch.is_autocast_enabled(q.device.type)

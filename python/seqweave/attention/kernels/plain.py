@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
+from seqweave.torch_private import inner_saving_hooks
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -50,7 +51,7 @@ class PlainKernel(Kernel):
             return len(saved) - 1
 
         anchor = torch.empty(0, requires_grad=options.training)
-        with torch.enable_grad(), saved_tensors_hooks(keep, saved.__getitem__):
+        with torch.enable_grad(), inner_saving_hooks(keep, saved.__getitem__):
             inputs = _Entry.apply(anchor, [q, k, v])
             out = self._function(*inputs)
         if not isinstance(out, Tensor):
