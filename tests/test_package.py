@@ -68,7 +68,7 @@ def _private_torch_names(sources):
 
 def test_private_torch_names_stay_in_their_modules():
     users = {path.stem for path in SOURCES if _private_torch_names([path])}
-    assert users == {"torch_private", "sdpa", "compiling", "bypasses", "callers", "launcher"}
+    assert users == {"torch_private", "sdpa", "compiling", "launcher"}
 
 
 def test_torch_still_has_each_private_name():

@@ -5,6 +5,7 @@
 
 #include "collectives.h"
 #include "pieces.h"
+#include "replay.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -34,4 +35,9 @@ PYBIND11_MODULE(_native, module) {
              "direct"_a = false, without_gil);
   module.def("all_reduce", &seqweave::all_reduce, "group"_a, "buffer"_a, "op"_a, without_gil);
   module.def("broadcast", &seqweave::broadcast, "group"_a, "buffer"_a, "src"_a, without_gil);
+
+  // It runs for each operator of a model, where pybind11's own dispatch would show.
+  static PyMethodDef direct[] = {
+      {"replay", _PyCFunction_CAST(seqweave::replay), METH_FASTCALL, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
 }

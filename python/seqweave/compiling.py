@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch._C import _len_torch_dispatch_stack
@@ -10,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from seqweave.torch_private import OpOverload, uncompiled
+from seqweave.torch_private import OpOverload, is_tracing, uncompiled
 
 # Replaying a CUDA graph would skip the host code that exchanges the header.
 TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -54,6 +55,26 @@ def only_inlined(with_callees: bool = True) -> Callable[[Function], Function]:
         return function
 
     return mark
+
+
+def in_graph(function: Function) -> Function:
+    """A compiled graph holds one call of it, which the compiler then runs on fake tensors.
+
+    As `torch.compiler.allow_in_graph`, without importing the compiler where nothing is compiled.
+    """
+
+    def admit() -> None:
+        torch.compiler.allow_in_graph(function)
+
+    vars(admit)["_dynamo_marked_constant"] = True  # as `assume_constant_result` does
+
+    @only_inlined()
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            admit()
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
 
 
 def group_name(group: ProcessGroup | None) -> str | None:
@@ -125,6 +146,14 @@ def _chained(op: OpOverload) -> Any:
 def has_symbols(example: torch.Tensor) -> bool:
     """For a fake: whether a compiler asks. A bare `FakeTensorMode` needs plain numbers."""
     return isinstance(example, FakeTensor) and example.fake_mode.shape_env is not None
+
+
+def unseen_sizes(example: torch.Tensor) -> AbstractContextManager[None]:
+    """Around an op whose `run_time_sizes` stay inside the function that Dynamo is running."""
+    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    if is_recorded or not (is_tracing() and has_symbols(example)):
+        return nullcontext()
+    return example.fake_mode.shape_env.ignore_fresh_unbacked_symbols()  # type: ignore[attr-defined]
 
 
 def run_time_sizes(example: torch.Tensor, count: int, least: int = 0) -> Sequence[Any]:

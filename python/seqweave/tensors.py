@@ -14,7 +14,7 @@ def unless_dense(x: object) -> str | None:
         return "a nested tensor" if x.is_nested else f"a {x.layout} tensor"
     if type(x) is Tensor:
         return None
-    if isinstance(x, getattr(sys.modules.get("seqweave.sharded.tensor"), "Sharded", ())):
+    if isinstance(x, getattr(sys.modules.get("seqweave.sharded.proxy"), "Proxy", ())):
         return "a tensor that parallelize has already split (torch's operators see all of it)"
     # A module that was never imported has made no tensor.
     if isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):

@@ -1,21 +1,25 @@
 """torch's private names, so that a new release has one place to be checked against.
 
 Two kinds stay with the code that adapts them: attention operators in `attention/kernels/sdpa.py`,
-and the compiler's insides in `compiling.py`, `sharded/bypasses.py` and `sharded/callers.py`.
+and the compiler's insides in `compiling.py`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._C._profiler import _RecordFunctionFast as RecordFunctionFast
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
+from torch.utils._mode_utils import no_dispatch as without_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import (
@@ -32,6 +36,7 @@ __all__ = [
     "Convolution",
     "DisableTorchFunctionSubclass",
     "Dropout",
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "RecordFunctionFast",
@@ -43,6 +48,7 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "tree_unflatten",
+    "without_dispatch",
     "without_dispatch_modes",
 ]
 
@@ -52,10 +58,94 @@ copy_each = torch._foreach_copy_
 flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors
 wrapper_subclass = Tensor._make_wrapper_subclass
+refuse_address = torch._C._set_throw_on_mutable_data_ptr
+_ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 
 
-def break_graph() -> None:
-    torch._dynamo.graph_break()
+class OwnDispatchKey:
+    """A key that only our tensors carry, under which some of aten's operators have our kernels."""
+
+    _NAME = "TESTING_ONLY_GenericWrapper"  # torch leaves it free, and asks it before autograd.
+
+    def __init__(self, kernels: dict[str, Callable[..., Any]]) -> None:
+        key: Any = torch._C._parse_dispatch_key(self._NAME)
+        self.keys = torch._C.DispatchKeySet(key)
+        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, self._NAME)
+        for name, kernel in kernels.items():
+            self._libraries[1].impl(name, kernel, self._NAME)
+
+
+def is_tracing() -> bool:
+    """Whether the compiler is running this code on fake tensors."""
+    return TracingContext.try_get() is not None
+
+
+def break_graph(operator: Any) -> NoReturn:
+    """For code that `is_tracing`: leave the call that led here to eager mode."""
+    raise UnsupportedOperatorException(operator)
+
+
+def is_below_autograd() -> bool:
+    """Whether this runs inside a `__torch_dispatch__`, or in inference mode's version of that."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
+def node_of(x: Tensor) -> Any:
+    """Its grad_fn, also below autograd, where torch could not renew that of a view."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch.enable_grad(),
+    ):
+        return x.grad_fn
+
+
+def in_function_forward() -> bool:
+    """Whether this runs in the forward of an autograd Function."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_own_dispatch(x: object) -> bool:
+    """Whether it is a subclass whose values may lie in other tensors."""
+    kind: Any = type(x)
+    return (
+        isinstance(x, Tensor)
+        and kind not in _ORDINARY
+        and kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    )
+
+
+def is_other_subclass(x: Tensor) -> bool:
+    """Whether its class has a say in what operators do."""
+    kind: Any = type(x)
+    return kind not in _ORDINARY and (
+        has_own_dispatch(x) or kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    )
+
+
+def call_past_torch_function(operator: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+    keys = torch._ops._compute_keyset(args, kwargs, operator.non_fallthrough_keys)
+    return operator.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
+
+
+def wait_for_collective(x: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(x)
+
+
+def are_aliases(x: Tensor, y: Tensor) -> bool:
+    return torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
+
+
+def is_parameter(x: object) -> bool:
+    """Also of what stands for one while the compiler traces."""
+    return isinstance(x.from_functional() if isinstance(x, FunctionalTensor) else x, nn.Parameter)
+
+
+def gradient_hooks(x: Tensor) -> dict[int, Any]:
+    """The table itself, in the order in which they run, if there is one."""
+    return x._backward_hooks or {}
 
 
 def has_dual_level() -> bool:
@@ -123,11 +213,6 @@ def timeout_in(options: Any) -> Any:
 
 def set_timeout(backend: Any, timeout: Any) -> None:
     backend._set_default_timeout(timeout)
-
-
-def has_own_dispatch(x: Tensor) -> bool:
-    """Whether it is a subclass whose values may lie in other tensors."""
-    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 # Attributes of FSDP1's and DeepSpeed's shards, which pass for plain parameters.

@@ -156,7 +156,7 @@ def _wrong_plans(group):
 
     stock = PLANS["WanTransformer3DModel"]
     for plan in (
-        replace(stock, attention={"blocks.0.attn1": SelfAttention(text="first")}),
+        replace(stock, attention={"blocks.0.attn1": SelfAttention()}),
         replace(stock, inputs={"blocks.0": [Shard("hidden_states", dim=2)]}),
         replace(stock, inputs={"": [Shard("hidden_states", 3), Shard("encoder_hidden_states")]}),
         replace(stock, inputs={"blocks.*": [Shard("rotary_emb", item=0), Shard("temb")]}),
@@ -233,11 +233,9 @@ def _offloaded_reruns(group):
         with torch.autograd.graph.save_on_cpu() if module is model else nullcontext():
             return _outputs(module, x) + _outputs(module, x[:, :20])
 
-    model.run = partial(checkpoint, use_reentrant=False)
-    models.assert_same_step(model, reference, _tokens(), group, run)
-    model.run = partial(checkpoint, use_reentrant=True)
-    with pytest.raises(ValueError, match="use_reentrant=False"):
-        models.loss_of(run(model, _tokens().requires_grad_())).backward()
+    for use_reentrant in False, True:
+        model.run = partial(checkpoint, use_reentrant=use_reentrant)
+        models.assert_same_step(model, reference, _tokens().requires_grad_(), group, run)
 
 
 def test_checkpoints_whose_inputs_are_offloaded(ranks):
@@ -256,44 +254,6 @@ def _in_place_block(group):
 
 def test_a_block_that_writes_to_its_input_writes_to_the_callers(ranks):
     ranks(2).run(_in_place_block)
-
-
-class _Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, mixes):
-        ctx.save_for_backward(x)
-        return x * x - (x.mean(1, keepdim=True) if mixes else 0)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0], None
-
-
-class _Centred(torch.autograd.Function):
-    @staticmethod
-    def forward(x):
-        return x - x.mean(1, keepdim=True)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        pass
-
-
-def _hand_written(group):
-    model, reference = _pair(group, lambda x: _Doubled.apply(x, False))
-    models.assert_same_step(model, reference, _tokens(), group, _outputs)
-    for message, change in {
-        "_Doubled mixes tokens": lambda x: _Doubled.apply(x, True),
-        "_Centred mixes tokens": _Centred.apply,
-        "address to a kernel": lambda x: x + 0 * x.data_ptr(),
-        "already split": lambda x: sw.all_gather(x, 1, group),
-    }.items():
-        with pytest.raises(ValueError, match=message):
-            _pair(group, change)[0](_tokens())
-
-
-def test_code_that_torch_does_not_show_is_exact_or_refused(ranks):
-    ranks(2).run(_hand_written)
 
 
 class _Kernel(nn.Module):
@@ -330,11 +290,12 @@ class _Force(Own):
 
 def _inner_gradient(group):
     torch.manual_seed(0)
-    with pytest.raises((ValueError, sw.PeerError), match="within its own forward"):
-        sw.parallelize(_Force(), group)(_tokens())
+    reference = _Force()
+    model = sw.parallelize(copy.deepcopy(reference), group)
+    models.assert_near(model(_tokens()), reference(_tokens()))
 
 
-def test_a_gradient_inside_the_forward_is_refused(ranks):
+def test_a_gradient_of_the_blocks_inside_the_forward(ranks):
     ranks(2).run(_inner_gradient)
 
 

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.census.compare import gathers
-from seqweave.sharded import SequenceGroup, runs
-from seqweave.sharded.fallback import note_write, plain
+from seqweave.sharded import SequenceGroup, Sharded, runs, whole
+from seqweave.sharded.aliases import memory_of
 from seqweave.sharded.runs import EVERY
-from seqweave.sharded.tensor import Cut, Sharded, cut_as
+from seqweave.sharded.tensor import Cut, cut_as
 
 SHAPE = 2, 4, 9, 6
 TOKENS = 2
@@ -115,7 +115,7 @@ OTHERS = table("""
     scripted(x), scripted(y[0]), torch.jit.trace(nn.Softmax(2), w(1, 1, 2).detach())(x * 1)
     checkpoint(lambda z: checkpoint(torch.cumsum, z, 2, **REENTRANT).sin(), x, **REENTRANT)
     (z := x[:, :, 3]).unsqueeze_(1), z.shape, F.dropout2d(y, training=False).mul_(2)
-    x.mT.reshape(2, 4, 27, 2).add_(1)
+    x.mT.reshape(2, 4, 27, 2).add_(1), torch.vmap(torch.sum)(y), torch.vmap(torch.sin, 2)(y)
     torch.autograd.grad((x.sin() * x.sum(2, True)).sum(), x, create_graph=True)
     torch.autograd.grad(x.cumsum(2).sin() * (v := w(6)), [x, v], y, create_graph=True)
     x.long().__ilshift__(1), (z := y.long()).__irshift__(1), z
@@ -191,8 +191,8 @@ def evaluate(program, cuts, mode):
             names["scripted"] = torch.jit.script(scripted)
         with gathers() as gathered:
             results = eval(program, names)
-        writes = [note_write(z, 0) for z in (x, y) if isinstance(z, Sharded)]
-        return [plain(z) for z in tree_leaves((results, x, y))], leaves, gathered, writes
+        writes = [memory_of(z).writes for z in (x, y) if isinstance(z, Sharded)]
+        return [whole(z) for z in tree_leaves((results, x, y))], leaves, gathered, writes
 
 
 def gradients(results, leaves):
@@ -242,7 +242,9 @@ def cases(group, tries, chains, seed=0):
     for program in LOCAL + OTHERS:
         yield program, (by_tokens[-1],) * 2, "training", program in OTHERS
         if "autograd" not in program and "checkpoint" not in program:
-            yield program, (by_tokens[-1],) * 2, pick.choice(["inference", "autocast"])
+            # Under autocast, torch's LSTM needs a processor with bf16 instructions.
+            mode = "inference" if "LSTM" in program else pick.choice(["inference", "autocast"])
+            yield program, (by_tokens[-1],) * 2, mode
         for _ in range(tries):
             cut = pick.choice(pick.choice([cuts, by_tokens]))
             yield program, pick.choice([(cut, cut), (cut, pick.choice(cuts)), (cut, None)])
@@ -260,7 +262,8 @@ def _compare_all(group):
     warnings.simplefilter("ignore")
     for program, cuts, *options in cases(group, tries=1, chains=20, seed=group.size()):
         try:
-            check(group, program, cuts, *options)
+            for _ in range(2):  # The second follows recipes.
+                check(group, program, cuts, *options)
         except Exception as error:
             raise AssertionError(f"{program} under {cuts}, {options}") from error
 
@@ -271,14 +274,14 @@ def test_programs_give_one_process_result(ranks, size):
 
 
 def _composed(x, y):
-    """Rules that use other rules, and calls that the compiler would not show to a subclass."""
+    """Rules that use other rules, and calls that the compiler treats in ways of its own."""
     y = torch.cat((y, x), 2)
     y[:, :, 3:12] = x
     views = x.narrow(2, 3, 4), x.select(2, 7), x.movedim(2, 0), x.mT.flatten(1, 2), x.view_as(x)
     scores = torch.baddbmm(x[0, :, :, :1], x[0], x[1].mT)
     others = torch.nn.functional.hardswish(x), x.std(2), torch.stack((x, x))
     first, second = x
-    return [plain(z) for z in (y, scores, *views, *others, first * len(second[0]))]
+    return [whole(z) for z in (y, scores, *views, *others, first * len(second[0]))]
 
 
 def _compile(group):
@@ -289,7 +292,7 @@ def _compile(group):
     # The compiler reaches these by other ways, and they are all that their graphs hold.
     for alone in lambda x: x.mT, lambda x: torch.nn.functional.pad(x, (0, 0, 1, 2)):
         compiled = torch.compile(alone, backend="eager", fullgraph=True)
-        torch.testing.assert_close(plain(compiled(cut_as(x, cut))), alone(x))
+        torch.testing.assert_close(whole(compiled(cut_as(x, cut))), alone(x))
 
 
 def test_compiled_programs_give_one_process_result(ranks):
@@ -302,7 +305,9 @@ def _refuse(group):
         x.detach().resize_(3)
         x.detach().set_(torch.ones(3, dtype=x.dtype))
         setattr(x, "data", y[0].detach())
-        torch.vmap(torch.sum)(x)
+        setattr(w(3), "data", x.detach())
+        x.as_strided_((2,), (1,))
+        torch.ones(3, dtype=x.dtype).set_(x.detach())
     """):
         with pytest.raises(ValueError, match="seqweave cannot follow"):
             evaluate(program, (cut, cut), "training")

@@ -16,10 +16,11 @@ from seqweave.attention.api import attention
 from seqweave.attention.options import KernelChoice
 from seqweave.compiling import between_graphs
 from seqweave.host_generators import borrowing, host_states
-from seqweave.integrations.fingerprint import fingerprints
+from seqweave.integrations.fingerprint import fingerprints, number_of
 from seqweave.integrations.randomness import FirstRank
 from seqweave.integrations.settings import Survey, modules_of
 from seqweave.integrations.unused_weights import UnusedWeights
+from seqweave.integrations.weight_hooks import WeightHooks
 from seqweave.integrations.weights import Weights
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.rows import shard_sizes
@@ -75,6 +76,7 @@ class Split:
         self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
         self._unused, self._first_rank = UnusedWeights(), FirstRank(group)
         self._undo: list[Callable[[], object]] = []
+        self._weight_hooks: WeightHooks | None = None
 
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
@@ -83,6 +85,11 @@ class Split:
             branch.ranks = self.ranks
         self.on_undo(branch.undo)
         return branch
+
+    def average_for_weight_hooks(self) -> None:
+        """For a model in which each weight gets a gradient on all ranks or on none."""
+        self._weight_hooks = WeightHooks()
+        self.on_undo(self._weight_hooks.remove)
 
     def sizes(self, total: int) -> list[int]:
         """Every rank's share of `total` tokens."""
@@ -105,6 +112,7 @@ class Split:
         with (
             guard(self.group, operation, self.check, spans_backward=True),
             self._agree_on_forward(operation, inputs, model, error),
+            self.ranks.running(model),
         ):
             yield
 
@@ -119,12 +127,21 @@ class Split:
         if torch.is_grad_enabled():
             self._unused.cover(survey.modules, self.set_attribute)
         trains, has_dropout = survey.drawing()
+        hooks = self._weight_hooks if torch.is_grad_enabled() else None
+        hooked = {} if hooks is None else hooks.find(survey.modules)
+        if hooks is not None and not self.check:
+            hooks.precede(hooked.values(), self.ranks)
         if not self.check and (not trains or is_capturing()):
             return _running(next_seed() if trains else None, has_dropout)
         own = host_states()
         numbers = next_seed(), *self._first_rank.numbers(own)
         if self.check:
-            ranks = self._agree_on_model(operation, survey, inputs, error, numbers)
+            places = number_of(*hooked)
+            ranks = self._agree_on_model(operation, survey, inputs, error, (*numbers, places))
+            # Those that one rank alone has can only be there to watch.
+            if hooks is not None and all(theirs[-1] == places for theirs in ranks):
+                hooks.precede(hooked.values(), self.ranks)
+            ranks = [theirs[:-1] for theirs in ranks]
         else:
             ranks = agree(self.group, operation, {}, numbers)
         seeds = [theirs[0] for theirs in ranks]
@@ -222,6 +239,7 @@ class Split:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
         twin.ranks = copy.deepcopy(self.ranks, memo)
+        twin._weight_hooks = copy.deepcopy(self._weight_hooks, memo)
         twin._undo = copy.deepcopy(self._undo, memo)
         return twin
 

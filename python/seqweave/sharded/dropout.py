@@ -12,9 +12,11 @@ from torch import Tensor
 
 from seqweave.compiling import TAGS
 from seqweave.randomness import is_capturing
-from seqweave.sharded.fallback import note_write
+from seqweave.sharded import runs
+from seqweave.sharded.aliases import note_write
+from seqweave.sharded.proxy import Sharded
 from seqweave.sharded.runs import EVERY
-from seqweave.sharded.tensor import Sharded, local, placed, rule
+from seqweave.sharded.tensor import local, placed, rule
 
 
 @rule("dropout")
@@ -31,15 +33,15 @@ def _dropout(
     if p == 0 or not kwargs.get("train", training):
         return x
     rows, rank = local(x), x.cut.ranks.rank
-    held = [(length, owner) for length, owner in x.cut.runs if owner in (rank, EVERY)]
+    held = runs.stored(x.cut.runs, rank)
     lengths, are_shared = [length for length, _ in held], [owner == EVERY for _, owner in held]
     seed = torch.randint(2**62, (), device="cpu")
     kept = _kept(rows.detach(), seed, p, x.cut.dim, rank, lengths, are_shared)
     scale = 1 / (1 - p) if p < 1 else 0
     if not inplace:
-        return placed(rows * kept * scale, x.cut)
+        return placed(rows * kept * scale, x.cut, like=x)
     rows.mul_(kept).mul_(scale)
-    note_write(x)
+    note_write(x, rows)
     return x
 
 

@@ -1,220 +1,157 @@
 """An operator that has no rule runs on gathered operands, which is always exact."""
 
 import logging
+import traceback
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
-from seqweave.compiling import only_inlined
-from seqweave.sharded import bypasses, callers, runs
-from seqweave.sharded.names import (
-    RESHAPES_IN_PLACE,
-    is_in_place,
-    is_view_op,
-    name_of,
-    words,
-    written_by_schema,
+from seqweave.sharded import recipes, runs
+from seqweave.sharded.aliases import note_write
+from seqweave.sharded.history import gathered, has_own_node, local
+from seqweave.sharded.names import is_in_place, name_of, written_by_schema
+from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
+from seqweave.sharded.ranks import Cut, own
+from seqweave.sharded.tensor import cut_as
+from seqweave.torch_private import (
+    DisableTorchFunctionSubclass,
+    are_aliases,
+    is_below_autograd,
+    is_other_subclass,
+    is_tracing,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    wait_for_collective,
+    writes_to,
 )
-from seqweave.sharded.tensor import (
-    FALLBACK,
-    RULES,
-    Cut,
-    Sharded,
-    as_stored,
-    call,
-    cut_as,
-    cut_evenly,
-    local,
-    own,
-    shape_of,
-    whole,
-)
-from seqweave.torch_private import tree_leaves, tree_map, writes_to
 
 _log = logging.getLogger("seqweave")
-_writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-_ON_ITSELF = RESHAPES_IN_PLACE | {"requires_grad_", "detach_", "__set__"}
-# These may give a view of their input. Only the compiler, which shows no storage, needs telling.
-_VIEWS = words(
-    "__getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze select "
-    "narrow split chunk unbind tensor_split permute transpose t T mT movedim swapaxes swapdims "
-    "moveaxis H mH adjoint split_with_sizes hsplit vsplit dsplit broadcast_to expand expand_as "
-    "unfold diagonal as_strided view_as_real view_as_complex detach data"
-)
 
 
-class GatheredView(bypasses.Proxy):
-    """A view of a gathered copy of `source`. Writing to it writes there, as to a real view."""
-
-    source: Sharded
-    gathered: Tensor
-    writes: list[int]  # to the source, when the two were last equal
-
-    @classmethod
-    @only_inlined()
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        (name, is_pointwise), kwargs = name_of(func), kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            bypasses.note_inlined()
-        elif callers.want_local_rows(cls, func):
-            return as_stored(func, *args, **kwargs)
-        if name in ("__get__", "backward", "grad") or RULES.get(name) is as_stored:
-            return RULES[name](func, *args, **kwargs)
-        if name in _ON_ITSELF:
-            return as_stored(func, *args, **kwargs)
-        first, operands = args[0] if args else None, tree_map(_read, args)
-        if isinstance(first, GatheredView) and name in ("conv2d", "conv3d"):  # tokens, as an image
-            operands = cut_evenly(operands[0], -2, first.source.cut.ranks), *operands[1:]
-        versions = _versions(func, args, kwargs)
-        result = call(func, *operands, **tree_map(_read, kwargs))
-        for x in _written(func, args, kwargs) + _changed(versions):
-            if isinstance(x, GatheredView):
-                x.writes[0] = _write_back(x.source, x.gathered)
-        if first is not None and is_in_place(func):
-            return None if result is None else first
-        if isinstance(first, GatheredView) and _may_view(func, name, is_pointwise):
-            return _as_views(result, first.source, first.gathered, first.writes)
-        return result
+def natively(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch runs it as on any tensor, with its own autograd, and asks us for each aten operator."""
+    recipes.discard()
+    with DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
 
 
-def note_write(x: Tensor, count: int = 1) -> int:
-    """Count a write to a sharded tensor, and give the total. Inference tensors have no version."""
-    if torch.compiler.is_compiling():
-        return 0
-    storage = as_stored(Tensor.untyped_storage, x)
-    _writes[storage] = total = _writes.get(storage, 0) + count
-    return total
+def log_gather(func: Any, x: Tensor) -> None:
+    if _log.isEnabledFor(logging.INFO) and not is_tracing():
+        _log.info("%s gathers %s in %s", name_of(func)[0], list(x.shape), place_in_model())
+
+
+def place_in_model() -> str:
+    """For messages: the innermost line of code that is neither torch's nor seqweave's."""
+    for frame, line in traceback.walk_stack(None):
+        if str(frame.f_globals.get("__name__")).split(".")[0] not in ("torch", "seqweave"):
+            return f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}:{line})"
+    return "torch"
+
+
+class _Copy:
+    """A plain tensor that stands for a proxy in one call."""
+
+    def __init__(self, x: Proxy, will_write: bool) -> None:
+        self._written = self.owner = x  # of the rows that a write must reach
+        if will_write and x.origin is not None:
+            self.owner = x.origin.source
+            self._all, self.tensor = x.origin.gather()
+        elif isinstance(x, Sharded):
+            self._all = self.tensor = in_order(gathered(x), memory_order(x))
+        else:
+            self._all = self.tensor = gathered(x)
+        self._shape, self._version = self.tensor.shape, writes_to(self.tensor)
+
+    def was_written(self) -> bool:
+        return writes_to(self.tensor) != self._version
+
+    def write_back(self) -> None:
+        x = self.owner
+        if self.tensor.shape != self._shape:
+            raise resizing()
+        rows = local(x) if isinstance(x, Sharded) else self._all
+        if isinstance(x, Sharded):
+            rows.copy_(own(self._all, x.cut.dim, x.cut.runs, x.cut.ranks.rank))
+        note_write(x, rows, self._written)
 
 
 def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
-    name, is_pointwise = name_of(func)
-    sources = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Sharded)]
+    recipes.discard()
+    sources = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, Proxy)}
     if not sources:
-        raise ValueError(f"{name} was given a sharded tensor inside an object: pass it directly")
-    if not torch.compiler.is_compiling() and _log.isEnabledFor(logging.INFO):
-        _log.info("%s gathers %s in %s", name, shape_of(sources[0]), callers.place_in_model())
-    pairs = [(x, whole(x)) for x in sources]
-    if _is_script(func) and torch.is_inference_mode_enabled():  # for their versions
-        with torch.inference_mode(False), torch.no_grad():
-            pairs = [(x, copy.clone()) for x, copy in pairs]
-    versions = _versions(func, [copy for _, copy in pairs])
+        return natively(func, *args, **kwargs)
+    written = [x for x in written_by(func, args, kwargs) if isinstance(x, Proxy)]
+    if not is_below_autograd() and any(map(_has_foreign_history, written)):
+        return natively(func, *args, **kwargs)
+    lead = next((x for x in sources.values() if isinstance(x, Sharded)), None)
+    if lead is not None:
+        log_gather(func, lead)
+    marked = set(map(id, written))
+    copies = {key: _Copy(x, key in marked) for key, x in sources.items()}
+    given, named = tree_map(
+        lambda x: copies[id(x)].tensor if id(x) in copies else x, (args, kwargs)
+    )
+    result = _completed(func, func(*given, **named))
+    for key, copy in copies.items():
+        if key in marked or copy.was_written():
+            copy.write_back()
 
-    def gathered(x: Any) -> Any:
-        for source, copy in pairs:
-            if source is x:
-                return copy
-        return x
+    def restored(x: Any) -> Any:
+        return next((sources[key] for key, copy in copies.items() if x is copy.tensor), x)
 
-    result = call(func, *tree_map(gathered, args), **tree_map(gathered, kwargs))
-    changed = [x for x, copy in pairs if any([copy is other for other in _changed(versions)])]
-    for x in _written(func, args, kwargs) + changed:
-        if isinstance(x, Sharded):
-            _write_back(x, gathered(x))
-    if is_in_place(func) or kwargs.get("out") is not None:
-        return None if result is None else kwargs.get("out", _first(args, kwargs))
-    for source, copy in pairs:
-        if result is copy:
-            return source
-    if _may_view(func, name, is_pointwise):
-        result = _as_views(result, *pairs[0], [note_write(sources[0], 0)])
-    if name in _VIEWS or isinstance(result, GatheredView):
+    results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+    if any(restored(x) is not x for x in results):
+        is_sequence = isinstance(result, tuple | list)
+        return type(result)(list(map(restored, result))) if is_sequence else restored(result)
+    is_view = any(are_aliases(x, copy.tensor) for x in results for copy in copies.values())
+    if is_view and not is_below_autograd():
+        return natively(func, *args, **kwargs)
+    if lead is None or not isinstance(result, Tensor) or is_in_place(func) or "out" in kwargs:
         return result
-    return _cut_again(result, sources[0].cut) if isinstance(result, Tensor) else result
+    # Below autograd, a result of another shape may be a weight's gradient.
+    is_safe = not is_below_autograd() or result.shape == lead.shape
+    return _cut_again(result, lead.cut) if is_safe else result
 
 
-RULES[FALLBACK] = gathering
+def _completed(func: Any, result: Any) -> Any:
+    """A collective, as in tensor parallelism, gives its result before the values."""
+    if "c10d_functional" in name_of(func)[0]:
+        return tree_map_only(Tensor, wait_for_collective, result)
+    for x in tree_leaves(result):
+        if isinstance(x, Work | torch.ScriptObject) and hasattr(x, "wait"):
+            x.wait()
+    return result
 
 
 def resizing() -> ValueError:
     return ValueError(
-        f"{callers.place_in_model()} changes a split tensor's shape or storage in place, which "
+        f"{place_in_model()} changes a split tensor's shape or storage in place, which "
         "seqweave cannot follow. Make a new tensor"
     )
 
 
-def _may_view(func: Any, name: str, is_pointwise: bool) -> bool:
-    """A gathered copy has strides of its own, so `contiguous` and its kin say nothing."""
-    if name in _VIEWS or is_view_op(func):
-        return True
-    return not (torch.compiler.is_compiling() or is_pointwise or name == "to")
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if keys := written_by_schema(func):
+        return tree_leaves([x for key, x in (*enumerate(args), *kwargs.items()) if key in keys])
+    first = [*args, *kwargs.values()][0] if is_in_place(func) or kwargs.get("inplace") else None
+    return tree_leaves((first, kwargs.get("out")))
 
 
-def _first(args: Any, kwargs: dict[str, Any]) -> Any:
-    return [*args, *kwargs.values()][0]
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    keys = written_by_schema(func)
-    if keys:
-        return list(
-            tree_leaves([x for key, x in (*enumerate(args), *kwargs.items()) if key in keys])
-        )
-    first = _first(args, kwargs) if is_in_place(func) or kwargs.get("inplace") else None
-    return list(tree_leaves((first, kwargs.get("out"))))
-
-
-def _is_script(func: Any) -> bool:
-    return not torch.compiler.is_compiling() and isinstance(func, bypasses.SCRIPTS)
-
-
-def _versions(func: Any, *operands: Any) -> list[tuple[Tensor, int | None]]:
-    """Nothing else tells what a TorchScript function writes to."""
-    if not _is_script(func):
-        return []
-    tensors = [x for x in tree_leaves(operands) if isinstance(x, Tensor)]
-    return [(x, writes_to(x)) for x in tensors]
-
-
-def _changed(versions: list[tuple[Tensor, int | None]]) -> list[Tensor]:
-    return [x for x, version in versions if version is None or writes_to(x) != version]
-
-
-def _write_back(x: Sharded, gathered: Tensor) -> int:
-    if list(gathered.shape) != shape_of(x):
-        raise resizing()
-    local(x).copy_(own(gathered, x.cut.dim, x.cut.runs, x.cut.ranks.rank))
-    return note_write(x)
-
-
-def _read(x: Any) -> Any:
-    if not isinstance(x, GatheredView):
-        return x
-    if note_write(x.source, 0) > x.writes[0]:
-        x.gathered.copy_(whole(x.source))
-        x.writes[0] = note_write(x.source, 0)
-    return local(x)
-
-
-def _as_views(result: Any, source: Sharded, gathered: Tensor, writes: list[int]) -> Any:
-    def is_view(x: Any) -> bool:
-        is_dense = type(x) is Tensor and x.layout == torch.strided
-        return is_dense and x.untyped_storage() is gathered.untyped_storage()
-
-    def as_view(x: Any) -> Any:
-        if not (torch.compiler.is_compiling() or is_view(x)):
-            return x
-        view = x.as_subclass(GatheredView)
-        view.source, view.gathered, view.writes = source, gathered, writes
-        return view
-
-    if type(result) in (tuple, list):
-        return type(result)([as_view(x) for x in result])
-    return as_view(result)
+def _has_foreign_history(x: Proxy) -> bool:
+    """Whether a write to a gathered view's source would pass over the view's own node."""
+    return x.origin is not None and x.requires_grad and not has_own_node(x)
 
 
 def _cut_again(result: Tensor, cut: Cut) -> Tensor:
     """So that one operator with no rule does not leave all that follows it whole."""
     length = runs.total(cut.runs)
-    if isinstance(result, Sharded) or result.layout != torch.strided or length == 1:
+    is_ordinary = result.layout == torch.strided and not (result.is_nested or result.is_quantized)
+    if not is_ordinary or is_other_subclass(result) or result.is_meta or length == 1:
         return result
     if result.dim() > cut.dim and result.shape[cut.dim] == length:
         return cut_as(result, cut)
     dims = [dim for dim in range(result.dim()) if result.shape[dim] == length]
     return cut_as(result, Cut(dims[0], cut.runs, cut.ranks)) if len(dims) == 1 else result
-
-
-def plain(x: Any) -> Any:
-    """`x` as an ordinary whole tensor, of whichever kind it is."""
-    return whole(_read(x))

@@ -1,7 +1,7 @@
 """What an operator is called, and what its name and schema say about it."""
 
 import inspect
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,11 +17,11 @@ _ALIASES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "i
 _ALIASES |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
 _ALIASES |= dict.fromkeys(("and", "or", "xor"), "bitwise_and")
 _UNTAGGED = words(
-    "clone contiguous detach cpu cuda float double half bfloat16 bool int long short byte "
+    "clone cpu cuda float double half bfloat16 bool int long short byte to_copy "
     "zeros_like ones_like empty_like full_like copy fill zero masked_fill multiply divide "
-    "subtract true_divide floor_divide negative absolute clip square conj resolve_conj "
+    "subtract true_divide floor_divide negative absolute clip square resolve_conj "
     "resolve_neg complex polar relu6 leaky_relu elu selu celu mish softplus softsign hardtanh "
-    "hardswish hardsigmoid log_sigmoid tanhshrink isfinite isclose real imag data"
+    "hardswish hardsigmoid log_sigmoid tanhshrink isfinite isclose"
 )
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "pow", "div", "and", "or", "xor")}
 _IN_PLACE |= {
@@ -32,57 +32,70 @@ _IN_PLACE |= {
     "__irshift__",
     "__setitem__",
 }
-# These change their first argument's shape or strides, and not its elements.
-RESHAPES_IN_PLACE = {"unsqueeze_", "squeeze_", "transpose_", "t_", "swapaxes_", "swapdims_"}
+# The aten operators that take the arguments of the function of their name. Views all do.
+_AS_FUNCTIONS = words("addmm amax amin baddbmm bmm cat max mean min mm sum")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
 _KEYWORDS |= dict.fromkeys(("x", "a", "x1", "query", "tensors"), "input")
 
 
-def constant(function: Any) -> Any:
-    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True
-    return function
-
-
-@constant
+@lru_cache(maxsize=4096)
 def name_of(func: Any) -> tuple[str, bool]:
     """Its name among the rules, and whether it is pointwise."""
-    if isinstance(func, torch.ScriptMethod):  # The cache would keep its module alive.
-        return "ScriptMethod", False
-    return _name_of(func)
+    name = getattr(func, "__name__", "")
+    module = getattr(func, "__module__", None) or "torch"
+    if name == "__get__":
+        name = attribute_name(func)
+    elif isinstance(func, OpOverload) and func.namespace == "aten":
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name in _AS_FUNCTIONS or name == "_unsafe_view"):
+            return f"aten.{name}", _is_pointwise(name.strip("_")) and not _has_out(func)
+    elif module.split(".")[0] != "torch" or module.startswith("torch._ops"):
+        return f"{module}.{name}", False  # Others' names promise nothing.
+    stem = name.strip("_")
+    stems = (stem, stem[1:]) if name.endswith("__") and stem[0] in "ri" else (stem,)
+    is_conversion = name in ("__float__", "__int__", "__long__", "__bool__", "__complex__")
+    return name, not is_conversion and any(_is_pointwise(_ALIASES.get(x, x)) for x in stems)
 
 
-@constant
-def method_name(getter: Any) -> str:
-    return str(getter.__self__.__name__)
+def as_function(func: Any) -> Any:
+    """Rules may pass other arguments than one overload of aten's takes."""
+    name = name_of(func)[0]
+    return getattr(torch, name) if isinstance(func, OpOverload) and name in _AS_FUNCTIONS else func
 
 
-@constant
-def is_view_op(func: Any) -> bool:
-    """Whether it is one of `torch.ops`, and may give a view."""
-    if isinstance(func, OpOverloadPacket):
-        return any(getattr(func, overload).is_view for overload in func.overloads())
-    return isinstance(func, OpOverload) and func.is_view
+def attribute_name(accessor: Any) -> str:
+    return str(getattr(accessor.__self__, "fget", accessor.__self__).__name__)
 
 
-@constant
+@lru_cache(maxsize=4096)
+def may_view(func: Any) -> bool:
+    """Whether aten's operator of that name may give a view."""
+    if isinstance(func, OpOverload):
+        return bool(func.is_view)
+    packet = func if isinstance(func, OpOverloadPacket) else _packet(name_of(func)[0])
+    return any(
+        x.alias_info is not None and not x.alias_info.is_write
+        for schema in schemas_of(packet)
+        for x in schema.arguments
+    )
+
+
 def is_in_place(func: Any) -> bool:
     """Whether it writes to its first argument."""
-    name = getattr(func, "__name__", "")
-    if not name.endswith("_"):
-        return False
     name = name_of(func)[0]
-    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    return name.removeprefix("aten.") in _IN_PLACE or (
+        name.endswith("_") and not name.endswith("__")
+    )
 
 
-@constant
 def written_by_schema(func: Any) -> tuple[int | str, ...]:
     """The places and names of the arguments that one of `torch.ops` may write to."""
+    # Batch norm does not declare that it writes its running statistics.
     return tuple(
         key
         for schema in schemas_of(func)
         for place, x in enumerate(schema.arguments)
-        if x.is_write
+        if x.is_write or x.name.startswith("running_")
         for key in ((x.name,) if x.kwarg_only else (x.name, place))
     )
 
@@ -102,26 +115,18 @@ def takes(rule: Any, count: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
-@cache
-def _name_of(func: Any) -> tuple[str, bool]:
-    name = getattr(func, "__name__", "")
-    module = getattr(func, "__module__", None) or "torch"
-    if name == "__get__" and callable(func.__self__):  # The compiler looks a method up so.
-        return "__get__", False
-    if name == "__get__":
-        name = getattr(func.__self__, "fget", func.__self__).__name__
-    elif module.split(".")[0] != "torch" or module.startswith("torch._ops"):
-        return f"{module}.{name}.op", False  # Others' names promise nothing.
-    stem = name.strip("_")
-    stems = (stem, stem[1:]) if name.endswith("__") and stem[0] in "ri" else (stem,)
-    is_conversion = name in ("__float__", "__int__", "__long__", "__bool__", "__complex__")
-    return name, not is_conversion and any(_is_pointwise(_ALIASES.get(x, x)) for x in stems)
+def _has_out(func: OpOverload) -> bool:
+    return any(x.is_out for x in schemas_of(func)[0].arguments)
+
+
+def _packet(name: str) -> OpOverloadPacket | None:
+    packet = getattr(torch.ops.aten, name, None)
+    return packet if isinstance(packet, OpOverloadPacket) else None
 
 
 def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, OpOverloadPacket):
+    if name in _UNTAGGED or (packet := _packet(name)) is None:
         return name in _UNTAGGED
     tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
     others = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
-    return name in _UNTAGGED or (torch.Tag.pointwise in tags and not tags & others)
+    return torch.Tag.pointwise in tags and not tags & others

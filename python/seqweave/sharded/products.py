@@ -1,6 +1,7 @@
 """Rules for matrix products and for attention."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -9,43 +10,45 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqweave.attention.api import attention
+from seqweave.attention.kernels.base import Kernel
+from seqweave.compiling import unseen_sizes
 from seqweave.sharded import runs
+from seqweave.sharded.names import name_of
+from seqweave.sharded.proxy import Sharded
+from seqweave.sharded.ranks import Cut, SequenceGroup, once, own, summed, will_check
+from seqweave.sharded.recipes import step
 from seqweave.sharded.runs import EVERY, Runs
-from seqweave.sharded.tensor import (
-    Cut,
-    Sharded,
-    call,
-    fitted,
-    once,
-    own,
-    placed,
-    rule,
-    shape_of,
-    summed,
-    whole,
-    will_check,
-)
+from seqweave.sharded.tensor import fitted, operand, placed, rule, whole
 from seqweave.tensors import at_least_fp32
+from seqweave.torch_private import break_graph, is_tracing
 
 _BATCH = "0123456789"  # labels for dimensions that have no letter
+_SCALES = {"alpha", "beta"}
 
 
-def _contracted(run: Any, operands: Sequence[Tensor], labels: Sequence[str], out: str) -> Any:
+def _contracted(
+    run: Any, operands: Sequence[Tensor], labels: Sequence[str], out: str, sums: bool = True
+) -> Any:
     """`run` on the rows that go with the first sharded operand's. Sums over them are shared."""
     pairs = zip(operands, labels, strict=True)
     cuts = [(x.cut, names[x.cut.dim]) for x, names in pairs if isinstance(x, Sharded)]
     cut, label = cuts[0]
     dims = [names.find(label) for names in labels]
-    lengths = [shape_of(x)[dim] for x, dim in zip(operands, dims, strict=True) if dim >= 0]
+    lengths = [x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim >= 0]
     if runs.total(cut.runs) == 1 or any([names.count(label) > 1 for names in labels]):
         return NotImplemented
-    if label not in out and (len(lengths) < 2 or 1 in lengths):
+    if label not in out and (not sums or len(lengths) < 2 or 1 in lengths):
         return NotImplemented
     rows = [fitted(x, dim, cut) for x, dim in zip(operands, dims, strict=True)]
     if label in out:
-        return placed(run(*rows), cut, out.index(label))
-    term = run(*[x if dim < 0 else once(x, dim, cut)[0] for x, dim in zip(rows, dims, strict=True)])
-    wide = term.to(at_least_fp32(term.dtype)) if term.is_floating_point() else term
+        return placed(step(run, *rows), cut, out.index(label))
+    rows = [x if dim < 0 else once(x, dim, cut)[0] for x, dim in zip(rows, dims, strict=True)]
+    term = run(*[x if d < 0 else x.narrow(d, 0, 0) for x, d in zip(rows, dims, strict=True)])
+    if term.dtype == torch.float16:  # One rank's part may overflow where the sum does not.
+        with torch.autocast(term.device.type, enabled=False):
+            wide = run(*[x.half().float() for x in rows])
+    else:
+        wide = run(*rows).to(at_least_fp32(term.dtype) if term.is_floating_point() else term.dtype)
     return summed(wide, cut.ranks).to(term.dtype)
 
 
@@ -53,7 +56,7 @@ def _contracted(run: Any, operands: Sequence[Tensor], labels: Sequence[str], out
 def _matmul(func: Any, a: Tensor, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs:
         return NotImplemented
-    counts = [len(shape_of(x)) - 2 for x in (a, args[0])]
+    counts = [x.ndim - 2 for x in (a, args[0])]
     if min(counts) < 0:
         return NotImplemented
     left, right, out = [_BATCH[len(_BATCH) - count :] for count in (*counts, max(counts))]
@@ -62,17 +65,17 @@ def _matmul(func: Any, a: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule("__rmatmul__")
 def _reflected(func: Any, b: Tensor, a: Any) -> Any:
-    return call(torch.matmul, a, b) if isinstance(a, Tensor) else NotImplemented
+    return torch.matmul(a, b) if isinstance(a, Tensor) else NotImplemented
 
 
-@rule("baddbmm")
-def _scores(func: Any, bias: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    if len(factors) != 2:
+@rule("addmm baddbmm")
+def _with_bias(func: Any, bias: Tensor, *factors: Tensor, **scales: Any) -> Any:
+    ndim = 2 if name_of(func)[0] == "addmm" else 3
+    if [x.ndim for x in factors] != [ndim, ndim] or bias.ndim > ndim or scales.keys() - _SCALES:
         return NotImplemented
-    product = call(torch.mul, call(torch.bmm, *factors), alpha)
-    if beta == 0:
-        return product
-    return call(torch.add, product, call(Tensor.to, bias, product.dtype), alpha=beta)
+    left, right, out = (names[3 - ndim :] for names in ("bik", "bkj", "bij"))
+    labels = out[ndim - bias.ndim :], left, right
+    return _contracted(partial(func, **scales), (bias, *factors), labels, out, sums=False)
 
 
 @rule("einsum")
@@ -83,7 +86,7 @@ def _einsum(func: Any, equation: Any, *args: Any) -> Any:
     inputs, out = equation.replace(" ", "").split("->")
     labels, longest = [], ""
     for names, x in zip(inputs.split(","), operands, strict=True):
-        dots = _BATCH[len(_BATCH) - (len(shape_of(x)) - len(names.replace("...", ""))) :]
+        dots = _BATCH[len(_BATCH) - (x.ndim - len(names.replace("...", ""))) :]
         labels.append(names.replace("...", dots))
         longest = dots if len(dots) > len(longest) else longest
     return _contracted(lambda *x: func(equation, *x), operands, labels, out.replace("...", longest))
@@ -100,8 +103,7 @@ _heads_body = _body_of(F.multi_head_attention_forward)
 
 @rule("multi_head_attention_forward")
 def _heads(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The compiler would run the body on the local rows, as it does anything but a `call`."""
-    return NotImplemented if torch.compiler.is_dynamo_compiling() else _heads_body(*args, **kwargs)
+    return _heads_body(*args, **kwargs)
 
 
 @rule("scaled_dot_product_attention")
@@ -122,7 +124,7 @@ def attend(
 ) -> Any:
     """As SDPA, or NotImplemented. `options` are `sw.attention`'s, for when keys are exchanged."""
     q, k, v = query, key, value
-    shapes = [shape_of(x) for x in (q, k, v)]
+    shapes = [x.shape for x in (q, k, v)]
     cuts = [x.cut for x in (q, k, v) if isinstance(x, Sharded)]
     ndim = len(shapes[0])
     if not cuts or any([len(shape) != ndim for shape in shapes]) or cuts[0].dim == ndim - 1:
@@ -133,15 +135,17 @@ def attend(
     if not dropout_p and (not is_by_tokens or (are_keys_whole and not is_causal)):
         if not is_by_tokens and any([shape[cut.dim] != shapes[0][cut.dim] for shape in shapes]):
             return NotImplemented
-        k, v = [x if is_by_tokens else fitted(x, cut.dim, cut) for x in (k, v)]
+        k, v = [fitted(x, -1 if is_by_tokens else cut.dim, cut) for x in (k, v)]
         if attn_mask is not None:
-            attn_mask = fitted(attn_mask, len(shape_of(attn_mask)) - ndim + cut.dim, cut)
+            attn_mask = fitted(attn_mask, attn_mask.ndim - ndim + cut.dim, cut)
         q = fitted(q, cut.dim, cut)
         if cut.dim == ndim - 3 and q.shape[-3] == 0:  # torch 2.11's kernel divides by the heads.
             out = q @ k.mT @ v
         else:
             arguments = q, k, v, attn_mask, 0.0, is_causal
-            out = F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+            out = step(
+                F.scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa
+            )
         if attn_mask is not None and attn_mask.requires_grad and out.numel() == 0:
             out = out + attn_mask.sum().to(out.dtype)  # Else this rank would skip its backward.
         return placed(out, cut)
@@ -154,7 +158,7 @@ def attend(
     if rows is None or keys is None:
         return NotImplemented
     options = {**options, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
-    out = _exchanged(q, k, v, whole(attn_mask), rows, keys, options)
+    out = _exchanged(q, k, v, attn_mask, rows, keys, options)
     return out if isinstance(q, Sharded) or out is NotImplemented else whole(out)
 
 
@@ -163,7 +167,7 @@ def _tokens_cut(x: Tensor, other: Tensor | None, cut: Cut) -> Cut | None:
     for tensor in x, other:
         if isinstance(tensor, Sharded) and tensor.cut.dim == cut.dim:
             return tensor.cut
-    length, ranks = shape_of(x)[cut.dim], cut.ranks
+    length, ranks = x.shape[cut.dim], cut.ranks
     if length == runs.total(cut.runs):
         return cut
     return Cut(cut.dim, runs.even(length, ranks.size), ranks) if length >= ranks.size else None
@@ -180,10 +184,11 @@ def _exchanged(
         1 if rows.runs[0][1] == EVERY else 0 : -1 if rows.runs[-1][1] == EVERY else None
     ]
     is_in_order = runs.are_equal(rows.runs, keys.runs) and runs.is_simple(middle, ranks.size)
-    has_copies = EVERY in [owner for _, owner in rows.runs]
+    has_copies = runs.has_copies(rows.runs)
     if not is_in_order and (options["is_causal"] or (options["dropout_p"] and has_copies)):
         return NotImplemented
     q, k, v = fitted(q, dim, rows), fitted(k, dim, keys), fitted(v, dim, keys)
+    mask = operand(mask, ranks)
     if is_in_order:
         options = {
             **options,
@@ -196,10 +201,28 @@ def _exchanged(
         for name, held in ("sizes", rows.runs), ("key_sizes", key_runs):
             options = {**options, name: [runs.held(held, rank) for rank in range(ranks.size)]}
     chosen = {name: x for name, x in ranks.options.items() if x is not None}
-    operands = [(x if dim == 2 else x[None]).transpose(1, 2) for x in (q, k, v)]
-    options = {**options, **chosen, "attn_mask": mask, "check": will_check(ranks)}
-    out = attention(operands[0], operands[1], operands[2], ranks.group, **options).transpose(1, 2)
-    return placed(out if dim == 2 else out[0], rows)
+    return placed(step(_heads_first, q, k, v, mask, ranks, options | chosen), rows)
+
+
+def _heads_first(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, ranks: SequenceGroup, options: dict[str, Any]
+) -> Tensor:
+    if q.dim() == 3:
+        return _heads_first(q[None], k[None], v[None], mask, ranks, options)[0]
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return attention_among(ranks, q, k, v, attn_mask=mask, **options).transpose(1, 2)
+
+
+def attention_among(
+    ranks: SequenceGroup, q: Tensor, k: Tensor, v: Tensor, **options: Any
+) -> Tensor:
+    """`sw.attention` on plain rows, for a rule."""
+    if not is_tracing():
+        return attention(q, k, v, ranks.group, check=will_check(ranks), **options)
+    if not isinstance(options.get("kernel"), str | Kernel | None):  # No graph can hold a callable.
+        break_graph("attention with a callable kernel")
+    with unseen_sizes(q):
+        return attention(q, k, v, ranks.group, check=False, **options)
 
 
 def _by_rank(mask: Tensor | None, dim: int, held: Runs, ranks: int) -> Tensor | None:

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave.sharded import runs
 from seqweave.sharded.names import name_of
 from seqweave.sharded.pointwise import pointwise
-from seqweave.sharded.tensor import Sharded, call, local, once, placed, rule, shape_of, summed
+from seqweave.sharded.proxy import Proxy, Sharded
+from seqweave.sharded.ranks import Cut, joined, once, summed
+from seqweave.sharded.recipes import step
+from seqweave.sharded.tensor import local, placed, rule
 from seqweave.tensors import at_least_fp32
 
 # Where `dim` stands after the input, if not first.
@@ -29,19 +33,19 @@ def _dims(func: Any, x: Tensor, args: Any, kwargs: dict[str, Any]) -> list[int] 
     if given is None or isinstance(given, bool):
         return None
     dims = given if isinstance(given, (list, tuple)) else [given]
-    return [int(dim) % len(shape_of(x)) for dim in dims] or None
+    return [int(dim) % x.ndim for dim in dims] or None
 
 
 @rule(
-    "softmax log_softmax cumsum cumprod normalize glu roll sort argsort topk amax amin argmax "
+    "softmax log_softmax cumsum cumprod normalize glu roll sort argsort topk argmax "
     "argmin all any prod logsumexp norm linalg_norm linalg_vector_norm var_mean std_mean"
 )
 def _along(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     dims = _dims(func, x, args, kwargs) if isinstance(x, Sharded) else None
-    if dims is None or x.cut.dim in dims:
+    if dims is None or x.cut.dim in dims or any(isinstance(a, Proxy) for a in args):
         return NotImplemented
     rows = local(x)
-    result = func(rows, *args, **kwargs)
+    result = step(func, rows, *args, **kwargs)
 
     def cut(part: Tensor) -> Tensor:
         gone = 0 if part.dim() == rows.dim() else len([dim for dim in dims if dim < x.cut.dim])
@@ -60,7 +64,22 @@ def _flip(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 @rule("max min")
 def _extreme(func: Any, *args: Any, **kwargs: Any) -> Any:
     is_binary = "other" in kwargs or (len(args) > 1 and isinstance(args[1], Tensor))
+    if len(args) == 1 and not kwargs:
+        return _largest(torch.amax if name_of(func)[0] == "max" else torch.amin, *args)
     return (pointwise if is_binary else _along)(func, *args, **kwargs)
+
+
+@rule("amax amin")
+def _largest(func: Any, x: Sharded, dim: Any = (), keepdim: bool = False) -> Any:
+    """Quantizers take their scales so. A gradient is shared among ties, so that gathers."""
+    result = _along(func, x, dim, keepdim)
+    cut = x.cut
+    is_wanted = x.requires_grad and torch.is_grad_enabled()
+    if result is not NotImplemented or is_wanted or runs.is_thin(cut.runs, cut.ranks.size):
+        return result
+    ranks = cut.ranks
+    each = Cut(0, runs.even(ranks.size, ranks.size), ranks)
+    return func(joined(func(local(x), dim, keepdim)[None], each), 0)
 
 
 @rule("sum mean")
@@ -70,7 +89,7 @@ def _sum(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if not x.is_floating_point():
         return NotImplemented
-    shape = shape_of(x)
+    shape = x.shape
     dims = _dims(func, x, args, kwargs) or list(range(len(shape)))
     keepdim = args[1] if len(args) > 1 else kwargs.get("keepdim", False)
     rows = once(local(x), x.cut.dim, x.cut)[0]
@@ -90,10 +109,10 @@ def _spread(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if not x.is_floating_point():
         return NotImplemented
-    shape, wide = shape_of(x), call(Tensor.to, x, at_least_fp32(x.dtype))
+    shape, wide = x.shape, x.to(at_least_fp32(x.dtype))
     dims = _dims(func, x, args, kwargs) or list(range(len(shape)))
-    centred = call(torch.sub, wide, call(torch.mean, wide, dims, True))
-    squares = call(torch.sum, call(torch.square, centred), dims, kwargs.get("keepdim", False))
+    centred = wide - wide.mean(dims, True)
+    squares = centred.square().sum(dims, kwargs.get("keepdim", False))
     correction = kwargs.get("correction", kwargs.get("unbiased"))
     count = prod([shape[dim] for dim in dims]) - (1 if correction is None else correction)
     variance = squares / (count if count > 0 else 0)

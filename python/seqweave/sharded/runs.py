@@ -8,8 +8,6 @@ from functools import lru_cache
 from math import prod
 from typing import Any, TypeVar, cast
 
-from torch.compiler import is_dynamo_compiling
-
 EVERY = -1  # as an owner: every rank holds these rows
 MOST_RUNS = 4096
 
@@ -22,7 +20,10 @@ def _remembered(function: Function) -> Function:
     cached = lru_cache(maxsize=512)(function)
 
     def answer(*args: Any) -> Any:
-        return function(*args) if is_dynamo_compiling() else cached(*args)
+        try:
+            return cached(*args)
+        except TypeError:  # A symbol has no hash.
+            return function(*args)
 
     return cast(Function, answer)
 
@@ -105,8 +106,21 @@ def is_simple(runs: Runs, ranks: int) -> bool:
 
 @_remembered
 def is_thin(runs: Runs, ranks: int) -> bool:
-    """Whether some rank has no two rows of its own in a run."""
-    return len(set([owner for length, owner in runs if owner != EVERY and length > 1])) < ranks
+    """Whether some rank has under two rows."""
+    return any(held(runs, rank) < 2 for rank in range(ranks))
+
+
+def is_whole(runs: Runs) -> bool:
+    return all(owner == EVERY for _, owner in runs)
+
+
+def has_copies(runs: Runs) -> bool:
+    return any(owner == EVERY for _, owner in runs)
+
+
+def stored(runs: Runs, rank: int) -> Runs:
+    """The runs of which `rank`'s rows are made."""
+    return tuple(run for run in runs if run[1] in (rank, EVERY))
 
 
 def reshaped(

@@ -12,7 +12,9 @@ from seqweave.collectives import all_gather, halo_pad
 from seqweave.sharded import runs
 from seqweave.sharded.names import name_of
 from seqweave.sharded.pointwise import on_rows
-from seqweave.sharded.tensor import Sharded, local, placed, rule, shape_of, whole, will_check
+from seqweave.sharded.proxy import Sharded
+from seqweave.sharded.ranks import will_check
+from seqweave.sharded.tensor import local, operand, placed, rule
 from seqweave.tensors import at_least_fp32
 
 
@@ -20,14 +22,18 @@ def _axis(x: Any, count: int) -> int | None:
     """Which of the last `count` dimensions is cut, if every rank has one run of it."""
     if not isinstance(x, Sharded) or not runs.is_simple(x.cut.runs, x.cut.ranks.size):
         return None
-    axis = x.cut.dim - len(shape_of(x)) + count
+    axis = x.cut.dim - x.ndim + count
     return axis if axis >= 0 else None
 
 
 def _is_by_samples(x: Any, count: int) -> bool:
-    if not isinstance(x, Sharded) or x.cut.dim != 0 or len(shape_of(x)) != count + 2:
+    if not isinstance(x, Sharded) or x.cut.dim != 0 or x.ndim != count + 2:
         return False
     return all([runs.held(x.cut.runs, rank) > 0 for rank in range(x.cut.ranks.size)])
+
+
+def _weights(x: Sharded, *weights: Tensor | None) -> list[Any]:
+    return [operand(weight, x.cut.ranks) for weight in weights]
 
 
 def _each(value: Any, count: int) -> list[Any]:
@@ -77,10 +83,10 @@ def _convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    kernel = shape_of(weight)[2:]
+    kernel = weight.shape[2:]
     count, is_padded_same = len(kernel), isinstance(padding, str) and padding == "same"
     if _is_by_samples(x, count):
-        rows = func(local(x), whole(weight), whole(bias), stride, padding, dilation, groups)
+        rows = func(local(x), *_weights(x, weight, bias), stride, padding, dilation, groups)
         return placed(rows, x.cut)
     extents = [(n - 1) * step + 1 for n, step in zip(kernel, _each(dilation, count), strict=True)]
     axis = _axis(x, count)
@@ -93,7 +99,7 @@ def _convolve(
     if found is None:
         return NotImplemented
     padding[axis] = 0
-    rows = func(found[0], whole(weight), whole(bias), stride, padding, dilation, groups)
+    rows = func(found[0], *_weights(x, weight, bias), stride, padding, dilation, groups)
     return placed(rows, x.cut, None, found[1])
 
 
@@ -109,7 +115,7 @@ def _convolve_transposed(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
-    count = len(shape_of(weight)) - 2
+    count = weight.ndim - 2
     axis = _axis(x, count)
     if axis is None:
         return NotImplemented
@@ -118,7 +124,7 @@ def _convolve_transposed(
         _each(output_padding, count),
         _each(stride, count)[axis],
     )
-    extent = (shape_of(weight)[2 + axis] - 1) * _each(dilation, count)[axis] + 1
+    extent = (weight.shape[2 + axis] - 1) * _each(dilation, count)[axis] + 1
     edges, cropped = _edges([length for length, _ in x.cut.runs]), padding[axis]
     length = (edges[-1] - 1) * step - 2 * cropped + extent + extra[axis]
     inner = [edge * step for edge in edges[1:-1]]
@@ -129,7 +135,7 @@ def _convolve_transposed(
         ((a + cropped - extent + step) // step, (b - 1 + cropped) // step + 1) for a, b in spans
     ]
     padding[axis] = extra[axis] = 0
-    arguments = whole(weight), whole(bias), stride, padding, extra, groups, dilation
+    arguments = *_weights(x, weight, bias), stride, padding, extra, groups, dilation
     rank = x.cut.ranks.rank
     (start, stop), first = spans[rank], needs[rank][0] * step - cropped
     rows = func(_with_halo(x, needs), *arguments).narrow(x.cut.dim, start - first, stop - start)
@@ -165,7 +171,7 @@ def _pad(
     func: Any, x: Sharded, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Any:
     cut, pad = x.cut, list(pad)
-    at, rank = 2 * (len(shape_of(x)) - 1 - cut.dim), cut.ranks.rank
+    at, rank = 2 * (x.ndim - 1 - cut.dim), cut.ranks.rank
     if mode != "constant" and any([runs.held(cut.runs, r) == 0 for r in range(cut.ranks.size)]):
         return NotImplemented
     if at >= len(pad) or (pad[at] == 0 and pad[at + 1] == 0):
@@ -189,7 +195,7 @@ def _interpolate(
     mode: str = "nearest",
     **rest: Any,
 ) -> Any:
-    shape = shape_of(x)
+    shape = x.shape
     count = len(shape) - 2
     if _is_by_samples(x, count):
         return placed(func(local(x), size, scale_factor, mode, **rest), x.cut)
@@ -227,15 +233,17 @@ def _group_norm(
     eps: float = 1e-5,
     *_: Any,
 ) -> Any:
-    shape, weight, bias = shape_of(x), whole(weight), whole(bias)
+    shape = x.shape
     if _is_by_samples(x, len(shape) - 2):
+        weight, bias = _weights(x, weight, bias)
         return placed(F.group_norm(local(x), num_groups, weight, bias, eps), x.cut)
-    if not isinstance(x, Sharded) or x.cut.dim < 2 or runs.EVERY in [r for _, r in x.cut.runs]:
+    if not isinstance(x, Sharded) or x.cut.dim < 2 or runs.has_copies(x.cut.runs):
         return NotImplemented
     rows, ranks, (batch, channels) = local(x), x.cut.ranks, shape[:2]
     counts = [runs.held(x.cut.runs, rank) for rank in range(ranks.size)]
     if any([count == 0 for count in counts]):
         return NotImplemented
+    weight, bias = _weights(x, weight, bias)
     # Autocast has a say in it, and bad arguments get torch's message.
     dtype = F.group_norm(rows.new_zeros(2, channels), num_groups, weight, bias, eps).dtype
     groups = rows.to(at_least_fp32(dtype)).reshape(batch, num_groups, channels // num_groups, -1)

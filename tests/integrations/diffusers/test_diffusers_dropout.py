@@ -177,6 +177,7 @@ def _compiled(group):
         torch.manual_seed(0)
         outputs = models.forward(model, inputs)
         models.loss_of(outputs).backward()
+        sw.average_grads(model, group)
         results.append([outputs, [p.grad for p in model.parameters() if p.requires_grad]])
     models.assert_near(*results)
 

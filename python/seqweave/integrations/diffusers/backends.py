@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from seqweave.compiling import in_graph
 from seqweave.integrations.diffusers.private import (
     attention_backends,
     backend_set_on,
     default_backend,
 )
 from seqweave.sharded import Sharded, whole
+from seqweave.sharded.dispatch import as_operator
 from seqweave.sharded.products import attend
 
 _OF_SDPA = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
@@ -45,6 +47,16 @@ def _kernel_for(backend: str) -> str | None:
     return kernels[0] if kernels else None
 
 
+@in_graph
+def _attend(*tokens_first: Tensor, **options: Any) -> Tensor | None:
+    q, k, v = (x.transpose(1, 2) for x in tokens_first)
+    out = _attend_by_rule(q, k, v, **options)
+    return None if out is NotImplemented else out.transpose(1, 2)
+
+
+_attend_by_rule = as_operator(attend)
+
+
 def _routed(function: Callable[..., Tensor], kernel: str | None) -> Callable[..., Tensor]:
     @wraps(function)
     def backend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -54,10 +66,9 @@ def _routed(function: Callable[..., Tensor], kernel: str | None) -> Callable[...
         if (mask := options.get("attn_mask")) is not None and mask.dim() == 2:  # of keys
             options["attn_mask"] = mask[:, None, None]
         others = [x for name, x in kwargs.items() if name not in _OF_SDPA and x is not None]
-        if not args and not others:
-            q, k, v = [x.transpose(1, 2) for x in (query, key, value)]
-            if (out := attend(q, k, v, **options, kernel=kernel)) is not NotImplemented:
-                return out.transpose(1, 2)
+        out = None if args or others else _attend(query, key, value, **options, kernel=kernel)
+        if out is not None:
+            return out
         kwargs = {name: whole(x) for name, x in kwargs.items()}
         return function(whole(query), whole(key), whole(value), *args, **kwargs)
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from seqweave.collectives import broadcast
@@ -12,18 +13,19 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.general.blocks import blocks_of
 from seqweave.integrations.general.boundary import (
     Boundary,
-    FusedAttention,
     Visit,
     checked_arguments,
     first_gathered,
     gathered,
     not_through_call,
 )
+from seqweave.integrations.general.fused import FusedAttention
 from seqweave.integrations.general.plan import Call, Plan
 from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments, Patch, Watch, find
-from seqweave.sharded import Sharded
+from seqweave.sharded import Sharded, whole
+from seqweave.sharded.history import shared
 from seqweave.torch_private import tree_leaves, tree_map, uncompiled
 
 Settings = Callable[[nn.Module], Mapping[str, Any]]  # that a library adds to what ranks compare
@@ -52,6 +54,7 @@ class _Parts:
         self, model: nn.Module, split: Split, plan: Plan, settings: Settings | None
     ) -> None:
         self.model, self.split, self.plan, self._settings = model, split, plan, settings
+        split.average_for_weight_hooks()
         self.visit = Visit(self.may_run_alone)
         self.watch = Watch(model, split, self._patch_layers)
         self.watch.refresh()
@@ -155,17 +158,21 @@ class SplitModel(_Parts):
             return None
         if sum(isinstance(x, Tensor) for x in tree_leaves(output)) > 1:
             output = tree_map(self._from_first_rank, output)
-        output = gathered(output)
+        output = gathered(tree_map(self._with_one_gradient, output))
         self.scope.close()
         return output
+
+    def _with_one_gradient(self, x: Any) -> Any:
+        """The ranks' losses may differ, and all that is whole inside must get the same gradient."""
+        return shared(x, self.split.ranks) if type(x) is Tensor else x
 
     def _from_first_rank(self, x: Any) -> Any:
         """Rows that all ranks hold beside their own, such as audio, are rounded apart by each."""
         if not isinstance(x, Tensor) or isinstance(x, Sharded) or not x.is_floating_point():
             return x
-        x = gathered(x)
-        first = broadcast(x.detach().clone(), self.split.group, check=False)
-        return first + (x - x.detach()).nan_to_num(0) if x.requires_grad else first
+        first = whole(x).clone(memory_format=torch.contiguous_format)
+        first.detach().copy_(broadcast(first, self.split.group, check=False))
+        return first
 
 
 class _Scope(Patch):

@@ -2,20 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from seqweave.sharded import SequenceGroup, cut_evenly
-
-
-class _OneRank:
-    """What a rule is told of the ranks, since every tensor behaves as the whole."""
-
-    group, rank, size = None, 0, 1
-
-    def sizes(self, total: int) -> list[int]:
-        return [total]
 
 
 @dataclass
@@ -26,7 +17,6 @@ class Call:
     arguments: dict[str, Any]
     ranks: SequenceGroup
     total: int | None = None  # by the plan's `tokens`, for the rules of the model itself
-    split = _OneRank()
 
 
 Rule = Callable[[Call], None]
@@ -75,20 +65,14 @@ class Unsupported:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SelfAttention:
     """An attention module.
 
     fused: given the module, returns a faster `forward(module, attend, **arguments)` or None.
         `attend` is `sw.attention` without its group, for tensors that behave as the whole.
-
-    The sharded tensors themselves tell what the other fields say.
     """
 
-    rope: Shard | None = None
-    text: Literal["first", "last"] | None = None
-    text_mask: bool = False
-    later_calls: Mapping[str, Literal["self", "cross"]] = field(default_factory=dict)
     fused: Callable[[Any], Callable[..., Any] | None] | None = None
 
 
@@ -108,6 +92,5 @@ class Plan:
     attention: Mapping[str, SelfAttention] = field(default_factory=dict)
     outputs: Mapping[str, int] = field(default_factory=dict)
     tokens: Callable[[Any, Mapping[str, Any]], int] | None = None
-    carrier: str | None = None
     rowwise: Sequence[str] = ()
     is_strict: bool = True

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
 from seqweave.sharded import Sharded, runs
-from seqweave.sharded.fallback import plain
-from seqweave.sharded.tensor import Cut, fitted, placed, shape_of
+from seqweave.sharded.tensor import Cut, fitted, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
 
@@ -25,16 +24,16 @@ class Rowwise(Patch):
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Sharded)]
         if self.model is None or not given:
             return self.original(*args, **kwargs)
-        cut, ndim, length = given[0].cut, given[0].dim(), shape_of(given[0])[given[0].cut.dim]
+        cut, ndim, length = given[0].cut, given[0].dim(), given[0].shape[given[0].cut.dim]
         if min([runs.held(cut.runs, rank) for rank in range(cut.ranks.size)]) < 2:
-            return self.original(*tree_map(plain, args), **tree_map(plain, kwargs))
+            return self.original(*tree_map(whole, args), **tree_map(whole, kwargs))
 
         def has_rows(x: Any) -> bool:
-            return isinstance(x, Tensor) and x.dim() == ndim and shape_of(x)[cut.dim] == length
+            return isinstance(x, Tensor) and x.dim() == ndim and x.shape[cut.dim] == length
 
         marks = tree_map(has_rows, (args, kwargs))
         rows = tree_map(
-            lambda x: fitted(x, cut.dim, cut) if has_rows(x) else plain(x), (args, kwargs)
+            lambda x: fitted(x, cut.dim, cut) if has_rows(x) else whole(x), (args, kwargs)
         )
         if not self.is_proved:
             self._prove(rows, marks, cut)
@@ -65,12 +64,12 @@ class Rowwise(Patch):
             run(lambda x: x.narrow(dim, count - half, half).contiguous()),
         )
         torch.clear_autocast_cache()  # Its casts of the weights would have no gradient.
-        for whole, with_nan, tail in zip(*results, strict=True):
+        for full, with_nan, tail in zip(*results, strict=True):
             is_rowwise = (
-                whole.dim() > dim
-                and (whole.shape[dim], tail.shape[dim]) == (count, half)
-                and _are_alike(whole.narrow(dim, 1, count - 1), with_nan.narrow(dim, 1, count - 1))
-                and _are_alike(whole.narrow(dim, count - half, half), tail)
+                full.dim() > dim
+                and (full.shape[dim], tail.shape[dim]) == (count, half)
+                and _are_alike(full.narrow(dim, 1, count - 1), with_nan.narrow(dim, 1, count - 1))
+                and _are_alike(full.narrow(dim, count - half, half), tail)
             )
             if not is_rowwise:
                 raise ValueError(

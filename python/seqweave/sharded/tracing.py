@@ -1,0 +1,120 @@
+"""What torch.compile needs of a proxy: the plain tensors in it, and the rest as constants.
+
+The compiler runs the rules themselves on fake rows, so its graphs hold only what they did.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave.compiling import only_inlined
+from seqweave.sharded import runs
+from seqweave.sharded.history import cut_like, fresh_from_graphs, gathered, local, tie_outputs
+from seqweave.sharded.proxy import Proxy, form_of, wrapped
+from seqweave.sharded.ranks import BY_KEY, Cut
+from seqweave.sharded.runs import EVERY, Runs
+from seqweave.torch_private import (
+    in_function_forward,
+    is_tracing,
+)
+
+_UNITS = 1, 2, 4, 8, 16, 32, 64, 128, 256
+
+
+class _Spec(NamedTuple):
+    """A cut. An even one leaves out the length, so that one graph serves all lengths."""
+
+    key: str
+    dim: int | None = None
+    fixed: Runs = ()
+    unit: int = 0
+    lead: int = 0  # rows that every rank holds
+    trail: int = 0
+
+    @staticmethod
+    def of(x: Proxy) -> "_Spec":
+        cut, key = x.form.cut, x.form.ranks.key
+        if cut is None:
+            return _Spec(key)
+        lead, trail = (int(n) if owner == EVERY else 0 for n, owner in (cut.runs[0], cut.runs[-1]))
+        for unit in _UNITS:
+            spec = _Spec(key, cut.dim, (), unit, lead, trail)
+            if runs.are_equal(spec.runs_for(x.shape[cut.dim]), cut.runs):
+                return spec
+        return _Spec(key, cut.dim, tuple((int(n), owner) for n, owner in cut.runs))
+
+    def runs_for(self, length: int) -> Runs:
+        if not self.unit:
+            return self.fixed
+        middle = runs.even(length - self.lead - self.trail, BY_KEY[self.key].size, self.unit)
+        return (*[(self.lead, EVERY)][: self.lead], *middle, *[(self.trail, EVERY)][: self.trail])
+
+    def cut_for(self, shape: Any) -> Cut | None:
+        if self.dim is None:
+            return None
+        return Cut(self.dim, self.runs_for(shape[self.dim]), BY_KEY[self.key])
+
+
+def _stored(x: Proxy) -> Tensor:
+    """The rows with no history, as one object each time."""
+    rows = x.rows
+    if not rows.requires_grad:
+        return rows
+    if vars(x).get("detached", (None,))[0] is not rows:
+        vars(x)["detached"] = rows, rows.detach()
+    return vars(x)["detached"][1]
+
+
+def _store(x: Proxy, rows: Tensor) -> None:
+    x.rows, x.link = rows, None
+
+
+@only_inlined()
+def _flatten(x: Proxy) -> tuple[list[str], Any]:
+    if x.origin is not None or x.doubt is not None:
+        with torch.no_grad():
+            local(x)
+    if not is_tracing():
+        tie_outputs()
+    return ["stored"], _spec_of(x)
+
+
+def _spec_of(x: Proxy) -> _Spec:
+    if type(x.rows) is not Tensor:  # Fake, and its lengths may be symbols.
+        return _Spec.of(x)
+    known = x.form.ranks.forms
+    if (spec := known.get(key := (x.form.cut,))) is None:
+        spec = known[key] = _Spec.of(x)
+    return spec
+
+
+@only_inlined()
+def _unflatten(inner: dict[str, Tensor], spec: _Spec, shape: Any, strides: Any) -> Proxy:
+    ranks = BY_KEY[spec.key]
+    ranks.has_compiled = True
+    x = wrapped(inner["stored"], form_of(shape, strides, 0, spec.cut_for(shape), ranks))
+    if in_function_forward() and not is_tracing():
+        fresh_from_graphs.append(x)
+    return x
+
+
+def _as_tangent(x: Proxy, spec: _Spec | None, kind: type | None = None) -> Tensor:
+    if spec is None:
+        return gathered(x)
+    return cut_like(x, spec.cut_for(x.shape), x.form.ranks)
+
+
+def _cache_key(x: Proxy) -> str:
+    return repr((type(x).__name__, _spec_of(x), x.form[:2], x.dtype, x.requires_grad))
+
+
+_MEMBERS = {
+    "stored": property(_stored, _store),
+    "__tensor_flatten__": _flatten,
+    "__tensor_unflatten__": staticmethod(_unflatten),
+    "__coerce_same_metadata_as_tangent__": _as_tangent,
+    "_stable_hash_for_caching": _cache_key,
+}
+for name, member in _MEMBERS.items():
+    setattr(Proxy, name, member)
