@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave.torch_private import tree_flatten, tree_leaves, tree_map, tree_map_only
+from seqweave.integrations.proof import Trial, flaws
+from seqweave.torch_private import tree_leaves, tree_map, tree_map_only
 
 
 def batch_size(inputs: Any) -> int:
@@ -30,37 +31,24 @@ def take_rows(inputs: Any, rows: slice) -> Any:
 
 
 def try_rows(run: Callable[[Any], Any], inputs: Any, rows: slice) -> Any | None:
-    """The output for `rows` alone, if they get the same in a batch whose other samples are NaN.
+    """The output for `rows` alone, if the prover finds that they get the same in the batch."""
+    batch, outputs = batch_size(inputs), []
 
-    A NaN shows any mixing of samples, however slight, in any precision.
-    """
-    batch = batch_size(inputs)
-
-    def poison(x: Tensor) -> Tensor:
-        if x.ndim < 3 or len(x) != batch or not x.is_floating_point():
-            return x
-        poisoned = torch.full_like(x, torch.nan)
-        poisoned[rows] = x[rows]
-        return poisoned
+    def attempt(trial: Trial) -> None:
+        count = len(trial.rows)
+        given = tree_map_only(
+            Tensor,
+            lambda x: trial.given(x, 0) if x.ndim >= 3 and len(x) == count else x,
+            inputs if count == batch else take_rows(inputs, rows),
+        )
+        outputs.append(run(given))
+        for x in tree_leaves(outputs[-1]):
+            if x is not None:
+                trial.found(x, 0)
 
     try:
-        alone, together = run(take_rows(inputs, rows)), run(tree_map_only(Tensor, poison, inputs))
+        with torch.no_grad():
+            found = flaws(attempt, batch, [torch.arange(batch, device="cpu")[rows]])
     except Exception:  # A wrong guess. If it is anything else, the uncut call will raise it again.
         return None
-    (ours, our_tree), (theirs, their_tree) = tree_flatten(alone), tree_flatten(together)
-    if our_tree != their_tree:
-        return None
-    return (
-        alone if all(_match(a, b, batch, rows) for a, b in zip(ours, theirs, strict=True)) else None
-    )
-
-
-def _match(alone: Any, together: Any, batch: int, rows: slice) -> bool:
-    if not isinstance(alone, Tensor) or not isinstance(together, Tensor):
-        return alone is None and together is None
-    if together.shape[:1] != (batch,) or together[rows].shape != alone.shape:
-        return False
-    if not alone.is_floating_point():
-        return torch.equal(alone, together[rows])
-    tolerance = max(1e-4, 4 * torch.finfo(alone.dtype).eps)  # Kernels differ by batch size.
-    return bool((alone.float() - together[rows]).norm() <= tolerance * alone.float().norm())
+    return None if found else outputs[0]

@@ -4,20 +4,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
+from seqweave.integrations.proof import SHORTEST, Trial, flaws, woken
 from seqweave.sharded import Sharded, runs
 from seqweave.sharded.tensor import Cut, fitted, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
+_LONGEST = 4099  # rows in a proof, which must not need the memory of the whole sequence
+
 
 class Rowwise(Patch):
-    """Its first call shows that the module treats each row by itself, wherever the row stands."""
+    """Proves that the module treats each row by itself, and again when the input is longer."""
 
     def __init__(self, model: nn.Module, split: Split, module: nn.Module) -> None:
         super().__init__(model, split)
-        self.name, self.is_proved = type(module).__name__, False
+        self.module = module
+        self._proved: dict[tuple[bool, bool], int] = {}  # the longest input in each mode
         self.replace(module, "forward", self.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,50 +40,33 @@ class Rowwise(Patch):
         rows = tree_map(
             lambda x: fitted(x, cut.dim, cut) if has_rows(x) else whole(x), (args, kwargs)
         )
-        if not self.is_proved:
-            self._prove(rows, marks, cut)
+        self._prove(rows, marks, cut)
         return tree_map_only(Tensor, lambda x: placed(x, cut), self.original(*rows[0], **rows[1]))
 
     @uncompiled
-    @torch.no_grad()
     def _prove(self, rows: Any, marks: Any, cut: Cut) -> None:
+        length = min(max(runs.total(cut.runs), SHORTEST), _LONGEST)
+        mode = self.module.training, torch.is_grad_enabled()
+        if length <= self._proved.get(mode, 0):
+            return
         dim, count = cut.dim, runs.held(cut.runs, cut.ranks.rank)
 
-        def run(change: Any) -> list[Tensor]:
-            args, kwargs = tree_map(
-                lambda x, is_cut: change(x.clone()) if is_cut else x, rows, marks
-            )
-            return [x for x in tree_leaves(self.original(*args, **kwargs)) if isinstance(x, Tensor)]
+        def run(trial: Trial) -> None:
+            def repeated(x: Any, is_cut: bool) -> Any:
+                if not is_cut:
+                    return x.detach() if isinstance(x, Tensor) else x
+                return trial.given(x.index_select(dim, trial.rows.to(x.device) % count), dim)
 
-        def poisoned(x: Tensor) -> Tensor:
-            return (
-                x.index_fill(dim, x.new_zeros(1, dtype=torch.long), torch.nan)
-                if x.is_floating_point()
-                else x
-            )
+            args, kwargs = tree_map(repeated, rows, marks)
+            for x in tree_leaves(self.original(*args, **kwargs)):
+                if isinstance(x, Tensor):
+                    trial.found(x if x.dim() > dim else x.new_empty([0] * (dim + 1)), dim)
 
-        half = count // 2
-        results = (
-            run(lambda x: x),
-            run(poisoned),
-            run(lambda x: x.narrow(dim, count - half, half).contiguous()),
-        )
-        torch.clear_autocast_cache()  # Its casts of the weights would have no gradient.
-        for full, with_nan, tail in zip(*results, strict=True):
-            is_rowwise = (
-                full.dim() > dim
-                and (full.shape[dim], tail.shape[dim]) == (count, half)
-                and _are_alike(full.narrow(dim, 1, count - 1), with_nan.narrow(dim, 1, count - 1))
-                and _are_alike(full.narrow(dim, count - half, half), tail)
-            )
-            if not is_rowwise:
-                raise ValueError(
-                    f"the plan calls {self.name} rowwise, but a token's result depends on other "
-                    "tokens, on its place, on the length or on a random draw"
-                )
-        self.is_proved = True
-
-
-def _are_alike(a: Tensor, b: Tensor) -> bool:
-    tolerance = max(1e-5, 2 * torch.finfo(a.dtype).eps) if a.is_floating_point() else 0
-    return bool((a.double() - b.double()).norm() <= tolerance * a.double().norm())
+        # A checkpoint round the module must not count what the proof saves.
+        with woken(self.module), saved_tensors_hooks(Tensor.detach, lambda x: x):
+            found = flaws(run, length)
+        torch.clear_autocast_cache()  # It holds casts of the woken weights.
+        if found:
+            name = type(self.module).__name__
+            raise ValueError(f"the plan calls {name} rowwise, but {min(found).reason}")
+        self._proved[mode] = length
