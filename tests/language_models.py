@@ -1,11 +1,16 @@
 """Tiny transformers models, batches for them, and the comparison with one process."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 import seqweave as sw
+from seqweave.sharded import Sharded
+from seqweave.sharded.tensor import local
 
 TOLERANCE = 1e-4
 VOCABULARY = 64
@@ -64,6 +69,23 @@ class Before(torch.nn.Module):
 
     def forward(self, x):
         return self.module(self.change(x) if self.always or self.training else x)
+
+
+@contextmanager
+def linear_inputs():
+    """By weight, the rows that this rank gives each linear layer, and whether they are plain.
+
+    A hook would be handed tensors that behave as the whole.
+    """
+    seen, linear = {}, F.linear
+
+    def spy(x, weight, bias=None):
+        is_plain = not isinstance(x, Sharded)
+        seen.setdefault(weight, []).append((x if is_plain else local(x), is_plain))
+        return linear(x, weight, bias)
+
+    with mock.patch.object(F, "linear", spy):
+        yield seen
 
 
 def token_ids(batch, length, seed=0):

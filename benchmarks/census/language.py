@@ -1,5 +1,6 @@
 """The census of transformers' causal language models."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -24,7 +25,12 @@ def causal_model(group: ProcessGroup, model_type: str) -> Finding:
     except Exception as error:
         reason = " ".join(str(error).split())[:150]
         return Finding("not built", detail=f"{type(error).__name__}: {reason}")
-    return compare(model, _losses, group)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        finding = compare(model, _losses, group)
+    notices = [text for x in said if (text := str(x.message)).startswith("seqweave runs")]
+    if notices and finding.verdict in ("split", "exact"):
+        return finding._replace(detail=notices[0].partition(". That is exact")[0])
+    return finding
 
 
 def _losses(model: nn.Module) -> list[Any]:

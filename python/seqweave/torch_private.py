@@ -60,6 +60,7 @@ unflatten_dense = torch._utils._unflatten_dense_tensors
 wrapper_subclass = Tensor._make_wrapper_subclass
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
 _ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"  # a module's hooks and forward together
 
 
 class OwnDispatchKey:
@@ -180,6 +181,23 @@ def schemas_of(function: object) -> list[Any]:
 
 def forward_hooks_on(module: nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
+def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
+    """The hooks before and after forward and backward: a module's, or those of all modules."""
+    if module is None:
+        return (
+            nn.modules.module._global_forward_pre_hooks,
+            nn.modules.module._global_forward_hooks,
+            nn.modules.module._global_backward_pre_hooks,
+            nn.modules.module._global_backward_hooks,
+        )
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

@@ -95,7 +95,8 @@ def _whole_parts_of_language_models(group):
     for seed in 0, group.rank():
         torch.manual_seed(seed)
         model(input_ids=ids, pixel_values=pixels, labels=ids)
-        assert _is_shared(features[-1], group) and not _is_shared(masks[model.lm_head[0]], group)
+        assert _is_shared(features[-1], group)
+        assert not torch.equal(*sw.whole(masks[model.lm_head[0]]).chunk(2, 1))
 
     model = language.tiny(auto=transformers.AutoModelForTokenClassification, classifier_dropout=0.5)
     sw.parallelize(model, group)

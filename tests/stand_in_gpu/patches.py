@@ -61,18 +61,8 @@ def trusting_rehearsals():
         return
     from seqweave.integrations.transformers import rehearsal
 
-    run = rehearsal.Rehearsal._run
-
-    def trusting(*args):
-        try:
-            return run(*args)
-        except rehearsal.Refusal as refusal:
-            if refusal.__cause__ is not None:  # The model raised.
-                raise
-            return True  # of a head, that its loss adds up
-
     with (
-        mock.patch.object(rehearsal, "_are_close", return_value=True),
-        mock.patch.object(rehearsal.Rehearsal, "_run", trusting),
+        mock.patch.object(rehearsal, "_agree", return_value=True),
+        mock.patch.object(rehearsal, "_lasting_flaw", return_value=None),
     ):
         yield

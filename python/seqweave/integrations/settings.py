@@ -25,7 +25,7 @@ class Survey:
     def __init__(self, model: nn.Module) -> None:
         self.modules = modules_of(model)
         self._attributes = list(map(vars, self.modules))
-        self._modes = [x["training"] for x in self._attributes]
+        self._modes = [module.training for module in self.modules]
         self._dropout = [m.p for m in self.modules if m.training and isinstance(m, Dropout) and m.p]
 
     def drawing(self) -> tuple[bool, bool]:

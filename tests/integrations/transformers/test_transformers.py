@@ -17,6 +17,7 @@ from language_models import (  # noqa: E402
     assert_same_gradients,
     assert_same_step,
     labelled,
+    linear_inputs,
     packed,
     padded,
     pair,
@@ -183,16 +184,15 @@ def test_logits_to_keep(ranks, size):
 
 def _only_own_tokens(group):
     model, _ = pair(group)
-    seen = []
-    for module in model.model.embed_tokens, model.model.layers[1].mlp, model.lm_head:
-        module.register_forward_hook(lambda module, args, output: seen.append(output.shape[1]))
-    assert model(**labelled(1, 11)).logits is None
-    assert model(token_ids(1, 11)).logits.shape[1] == 11
-    return seen
+    with linear_inputs() as seen:
+        assert model(**labelled(1, 11)).logits is None
+        assert model(token_ids(1, 11)).logits.shape[1] == 11
+    assert model.lm_head.weight in seen
+    return {(x.shape[1], is_plain) for calls in seen.values() for x, is_plain in calls}
 
 
 def test_modules_see_only_their_ranks_tokens(ranks):
-    assert ranks(3).run(_only_own_tokens) == [[4] * 6, [4] * 6, [3] * 6]
+    assert ranks(3).run(_only_own_tokens) == [{(4, True)}, {(4, True)}, {(3, True)}]
 
 
 def _ways_to_call(group):

@@ -306,8 +306,9 @@ def _census(group):
     from benchmarks.census import language
 
     for model_type in "vaultgemma", "llama4_text", "axk2", "bamba", "gemma3", "opt":
-        assert language.causal_model(group, model_type).verdict == "split", model_type
-    assert language.causal_model(group, "bloom").verdict == "refused"
+        finding = language.causal_model(group, model_type)
+        assert (finding.verdict, finding.detail) == ("split", ""), model_type
+    assert "attention code of its own" in language.causal_model(group, "bloom").detail
 
 
 def test_part_of_the_census(ranks):

@@ -11,6 +11,7 @@ peft = pytest.importorskip("peft")
 
 import seqweave as sw  # noqa: E402
 from language_models import assert_same_step, labelled, pair, tiny, token_ids  # noqa: E402
+from seqweave.sharded.tensor import local  # noqa: E402
 
 PROMPTS = {
     "input_ids": token_ids(2, 7),
@@ -42,7 +43,7 @@ def _same_tokens(group):
     with pytest.raises(ValueError, match="not used by the model"):
         model.generate(**PROMPTS, misspelt=1)
     lengths = []
-    model.model.norm.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    model.model.norm.register_forward_hook(lambda _, args, out: lengths.append(local(out).shape[1]))
     assert_same_step(model, reference, group, labelled(1, 8))
     assert lengths == [4]  # split again
 

@@ -24,6 +24,7 @@ from language_models import (  # noqa: E402
 from seqweave.attention.kernels.blockwise import Blockwise  # noqa: E402
 from seqweave.attention.probe import TYPICAL_CPU  # noqa: E402
 from seqweave.ranks import transport  # noqa: E402
+from seqweave.sharded.tensor import local  # noqa: E402
 
 # With their tokens priced by the weights alone, these tiny models are reordered at this length.
 LENGTH = 203
@@ -38,7 +39,7 @@ def held_tokens(model, inputs):
     layer = model.get_decoder().layers[0]
     with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])), torch.no_grad():
         model(inputs_embeds=numbered, **inputs)
-    return seen[0][0, :, 0].long().tolist()
+    return local(seen[0])[0, :, 0].long().tolist()
 
 
 def is_reordered(model, inputs, group):

@@ -176,12 +176,13 @@ def _hub_kernels(group):
     assert_same_step(model, reference, group, labelled(1, 9))
     assert lengths == [3]
 
-    mixer.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
-    with pytest.raises(ValueError, match="ran without causal_conv1d_fn and torch_chunk_gated"):
-        model(**labelled(1, 9))
+    for one in model, reference:
+        one.model.layers[0].linear_attn.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
+    with pytest.warns(match="ran without causal_conv1d_fn and torch_chunk_gated"):
+        assert_same_step(model, reference, group, labelled(1, 9))
 
 
-def test_hub_kernels_do_the_local_work_or_are_refused(ranks):
+def test_hub_kernels_do_the_local_work_or_fall_back(ranks):
     pytest.importorskip("kernels")
     ranks(3).run(_hub_kernels)
 
@@ -213,14 +214,14 @@ def test_everything_outside_a_split_forward_is_stock(ranks):
 
 def _mixing_inside_a_mixer(group):
     for name in "in_proj", "out_proj":
-        model = hybrid("lfm2")
-        mixer = model.model.layers[0].conv
-        setattr(mixer, name, Before(getattr(mixer, name), lambda x: x + 0 * x.cumsum(1)))
-        with pytest.raises(ValueError, match="mixes tokens"):
-            sw.parallelize(model, group)
+        models = twins(group, "lfm2")
+        for model in models:
+            mixer = model.model.layers[0].conv
+            setattr(mixer, name, Before(getattr(mixer, name), lambda x: x + x.cumsum(1)))
+        assert_same_step(*models, group, labelled(1, 10))
 
 
-def test_other_mixing_in_a_recurrent_layer_is_refused(ranks):
+def test_added_mixing_in_a_recurrent_layer(ranks):
     ranks(3).run(_mixing_inside_a_mixer)
 
 

@@ -1,7 +1,5 @@
 """What would be wrong when split is refused with the reason, on every rank."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -9,7 +7,6 @@ transformers = pytest.importorskip("transformers")
 
 import seqweave as sw  # noqa: E402
 from language_models import (  # noqa: E402
-    Before,
     assert_same_step,
     labelled,
     packed,
@@ -19,75 +16,16 @@ from language_models import (  # noqa: E402
     token_ids,
 )
 
-ARCHITECTURES = [
-    ("minimax", {"num_local_experts": 2}, "layers of type linear_attention"),
-    ("bloom", {}, "attention code of its own"),
-    ("doge", {}, "failed on 8 tokens with seqweave's attention and masks"),
-]
 
-
-def _architectures(group):
-    for family, changes, reason in ARCHITECTURES:
-        model = tiny(family, **changes)
-        with pytest.raises(ValueError, match=reason):
-            sw.parallelize(model, group)
-        assert model(token_ids(1, 4 + group.rank())).logits.isfinite().all()  # left as it was
-
-
-def test_unfit_architectures(ranks):
-    ranks(2).run(_architectures)
-
-
-def _hidden_mixing(group):
-    def indexed(x):
-        return x + torch.arange(x.shape[1])[:, None]
-
-    for dtype in torch.float32, torch.bfloat16:
-        for name, change, reason in (
-            # A recurrent branch whose gate starts at zero.
-            ("model.layers.1.mlp", lambda x: x + 0 * x.cumsum(1), "mixes tokens"),
-            ("lm_head", lambda x: x + x.roll(1, 1), "mixes tokens"),
-            ("model.layers.0.mlp", indexed, "neighbours or index"),
-        ):
-            model = tiny().to(dtype)
-            sw.unparallelize(sw.parallelize(model, group))
-            model.set_submodule(name, Before(model.get_submodule(name), change))
-            with pytest.raises(ValueError, match=reason):
-                sw.parallelize(model, group)
-
-
-def test_mixing_that_no_config_shows(ranks):
-    ranks(2).run(_hidden_mixing)
-
-
-def _counting_from_three(forward, input_ids, position_ids=None, **inputs):
-    if position_ids is None:
-        position_ids = torch.arange(input_ids.shape[1])[None] + 3
-    return forward(input_ids, position_ids=position_ids, **inputs)
-
-
-def _own_conventions(group):
-    model, reference = (tiny("gpt2").eval() for _ in range(2))
-    for each in model, reference:
-        each.transformer.forward = partial(_counting_from_three, each.transformer.forward)
+def _contradiction(group):
     inputs = labelled(1, 9)
-    with pytest.raises(ValueError, match="pass position_ids"):
-        sw.parallelize(model, group)(**inputs)
-    assert_same_step(model, reference, group, inputs | {"position_ids": torch.arange(9)[None]})
-
     model = sw.parallelize(tiny("gemma", use_bidirectional_attention=True), group)
     with pytest.raises(ValueError, match="its mask says otherwise"):
         model(**inputs)
 
-    model, reference = pair(group)
-    model.loss_function = lambda logits, **_: logits.square().mean()
-    with pytest.raises(ValueError, match="would not add up"):
-        model(**labelled(1, 6))
-    assert_same_step(model, reference, group, {"input_ids": token_ids(1, 6)}, output="logits")
 
-
-def test_own_positions_and_own_loss(ranks):
-    ranks(2).run(_own_conventions)
+def test_a_mask_that_contradicts_its_attention(ranks):
+    ranks(2).run(_contradiction)
 
 
 def _bad_calls(group):
@@ -142,11 +80,6 @@ def _faults_of_one_rank(group):
         given = {"position_ids": torch.arange(65)[None]} if family == "opt" else {}
         with pytest.raises(ValueError, match="position_ids reach 64"):
             model(token_ids(1, 65), **given)
-    model.model.decoder.layerdrop = 0.5
-    inputs = {"input_ids": token_ids(1, 9), "position_ids": torch.arange(9)[None]}
-    with pytest.raises(ValueError, match="layerdrop"):
-        model(**inputs)
-    assert model.eval()(**inputs).logits.isfinite().all()
 
 
 def test_what_would_stop_one_rank_raises_on_all(ranks):

@@ -1,11 +1,13 @@
 """The rehearsal sees training mode and later modules, and leaves no trace."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao.quantization import MinMaxObserver
 
 transformers = pytest.importorskip("transformers")
 
@@ -55,14 +57,11 @@ def _loss_of_training(group):
     reference = TwoAhead(tiny_config("llama"))
     reference.load_state_dict(tiny().state_dict())
     model = sw.parallelize(copy.deepcopy(reference), group)
-    with pytest.raises(ValueError, match="would not add up"):
-        model(**labelled(2, 11))
-    assert_same_step(model, reference, group, {"input_ids": token_ids(2, 11)}, output="logits")
+    assert_same_step(model, reference, group, labelled(2, 11))
     assert_same_step(model.eval(), reference.eval(), group, labelled(2, 11))
 
-    reference.needs_labels = False
-    with pytest.raises(ValueError, match="in training mode, its loss needs no labels"):
-        sw.parallelize(reference, group).train()(token_ids(2, 11))
+    model.train().needs_labels = reference.train().needs_labels = False
+    assert_same_step(model, reference, group, {"input_ids": token_ids(2, 11)})
 
 
 def test_a_loss_that_only_training_adds(ranks):
@@ -76,24 +75,40 @@ def noisy():
 
 
 def _mixing_of_training(group):
-    for name, change, reason in (
-        (MLP, running_sum, "it mixes tokens"),
-        ("lm_head", running_sum, "it mixes tokens"),
-        (MLP, indexed, "a token's output depends on its neighbours or index"),
-    ):
-        model = sw.parallelize(insert(noisy(), name, change), group)
-        with pytest.raises(ValueError, match=f"in training mode, {reason}"):
-            model(**labelled(1, 9))
-
+    for name, change in (MLP, running_sum), ("lm_head", running_sum), (MLP, indexed):
         model, reference = (insert(tiny(), name, change) for _ in range(2))
-        sw.parallelize(model, group)
+        assert_same_step(sw.parallelize(model, group), reference, group, labelled(1, 9))
+
+    # These layers are torch's own, so nothing but the rehearsal tells that they mix tokens.
+    for name in MLP, "lm_head":
+        model, reference = tiny(), tiny()
         for one in model, reference:
-            one.get_submodule(name).eval()
-        assert_same_step(model, reference, group, labelled(1, 9))
+            norm = nn.Flatten(0, 1), nn.BatchNorm1d(24), nn.Unflatten(0, (1, -1))
+            one.set_submodule(name, nn.Sequential(*norm, one.get_submodule(name)))
+            one.get_submodule(name)[1].eval()
+        with warnings.catch_warnings(action="error"):
+            assert_same_step(sw.parallelize(model, group), reference, group, labelled(1, 9))
+        with pytest.warns(match="in training mode, .*it mixes tokens"):
+            assert_same_step(model.train(), reference.train(), group, labelled(1, 9))
+        assert_same_step(model.eval(), reference.eval(), group, labelled(1, 9))
+        assert model.generate(token_ids(1, 4), max_new_tokens=2, use_cache=True).shape == (1, 6)
 
 
 def test_mixing_that_only_training_does(ranks):
     ranks(2).run(_mixing_of_training)
+
+
+def _statistics(group):
+    models = pair(group)
+    for model in models:
+        model.set_submodule(MLP, nn.Sequential(MinMaxObserver(), model.get_submodule(MLP)))
+    with pytest.warns(match="in layers.0.mlp.0,"):
+        assert_same_step(*models, group, labelled(1, 9))
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_a_librarys_statistics_cover_all_tokens(ranks):
+    ranks(2).run(_statistics)
 
 
 class Bookkeeper(nn.Module):
@@ -123,7 +138,8 @@ def _no_trace(group):
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
         assert torch.equal(torch.get_rng_state(), generator)
         assert not any(module.training for module in model.modules())
-        assert model.train()(**labelled(1, 9)).loss.isfinite()
+        with warnings.catch_warnings(action="error"):
+            assert model.train()(**labelled(1, 9)).loss.isfinite()
         assert books.steps == len(books.history) == 1
 
 
@@ -135,9 +151,11 @@ def _later_modules(group):
     for name in MLP, "lm_head":
         model, reference = pair(group)
         stock = model.get_submodule(name)
-        with pytest.raises(ValueError, match="mixes tokens"):
-            insert(model, name, running_sum, always=True)(**labelled(1, 9))
-        model.set_submodule(name, stock)
+        for one in model, reference:
+            insert(one, name, running_sum, always=True)
+        assert_same_step(model, reference, group, labelled(1, 9))
+        for one in model, reference:
+            one.set_submodule(name, one.get_submodule(name).module)
         assert_same_step(model, reference, group, labelled(1, 9))
 
     graphs = []

@@ -17,12 +17,14 @@ from language_models import (  # noqa: E402
     assert_close,
     assert_same_gradients,
     labelled,
+    linear_inputs,
     packed,
     padded,
     pair,
     tiny,
 )
 from seqweave.integrations.transformers import token_scores  # noqa: E402
+from seqweave.sharded.tensor import local  # noqa: E402
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def _heads_and_batches(group):
         lambda _, args, kwargs: positions.append(kwargs["position_ids"]), with_kwargs=True
     )
     assert_same_scores(model, reference, group, labelled(1, 250), slice_tokens=50)
-    return bool((positions[0].diff() != 1).any())
+    return group is not None and bool((local(positions[0]).diff() != 1).any())
 
 
 def test_one_process():
@@ -104,12 +106,37 @@ def test_through_peft_ddp_and_fsdp(ranks):
     ranks(2).run(_wrappers)
 
 
+def _norm_with_head(group):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    for reshards in True, False:
+        model, reference = pair(group)
+        for unit in *model.model.layers, [model.model.norm, model.lm_head], model:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=reshards)
+        for _ in range(2):
+            assert_same_scores(model, reference, None, labelled(1, 23))
+
+
+def test_with_fsdp_that_keeps_the_last_norm_with_the_head(ranks):
+    ranks(2).run(_norm_with_head)
+
+
+def _hooked_head(group):
+    model, reference = pair(group)
+    for one in model, reference:
+        one.lm_head.register_forward_hook(lambda _, args, x: x * torch.arange(x.shape[1])[:, None])
+    assert_same_scores(model, reference, group, labelled(2, 11))
+
+
+def test_a_hook_on_the_head_sees_all_tokens(ranks):
+    _hooked_head(None)
+    ranks(2).run(_hooked_head)
+
+
 def _memory_and_bad_calls(group):
     model, ids = sw.parallelize(tiny(vocab_size=8192), group), labelled(1, 40)["input_ids"]
-    rows = []
-    model.lm_head.register_forward_hook(lambda _, args, logits: rows.append(logits.shape[1]))
-    with saved_bytes(model) as saved:
+    with saved_bytes(model) as saved, linear_inputs() as seen:
         token_scores(model, ids, slice_tokens=5, input_ids=ids)
+    rows = [x.shape[1] for x, _ in seen[model.lm_head.weight]]
     assert rows[1:] == [5] * 4 and rows[0] == 1
     assert sum(saved.values()) < 20 * 8192 * 4  # the size of this rank's logits
 

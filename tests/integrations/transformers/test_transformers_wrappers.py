@@ -186,14 +186,15 @@ def _randomness(group):
 
     from transformers.integrations.neftune import activate_neftune
 
-    model, noise = sw.parallelize(tiny(), group), []
+    model, ids = sw.parallelize(tiny(), group), token_ids(2, 40)
     activate_neftune(model, 5.0)
     embedding = model.get_input_embeddings()
-    embedding.register_forward_hook(lambda m, args, out: noise.append(out - m.weight[args[0]]))
-    model(**labelled(2, 40))
-    assert noise[0].abs().max().item() == pytest.approx(5 / (40 * 24) ** 0.5, rel=0.02)
-    assert not torch.allclose(*sw.all_gather(noise[0].detach()[None], 0, group), atol=1e-3)
-    assert embedding.neftune_noise_alpha == 5.0
+    for _ in "on plain rows", "and beside a hook":
+        noise = model(ids, output_hidden_states=True).hidden_states[0] - embedding.weight[ids]
+        assert noise.abs().max().item() == pytest.approx(5 / (40 * 24) ** 0.5, rel=0.02)
+        assert not torch.allclose(*noise.chunk(2, 1), atol=1e-3)
+        assert embedding.neftune_noise_alpha == 5.0
+        embedding.register_forward_hook(lambda *_: None)
 
 
 def test_dropout_and_neftune_keep_the_ranks_in_step(ranks):

@@ -2,6 +2,9 @@
 
     Head         labels, loss and logits_to_keep of a model with a language-model head
     Decoder      whole inputs in, this rank's tokens through the embedding and the layers
+    Route        which of the decoder's code runs on plain rows, by a survey and a rehearsal
+    Border       the edges round foreign code, such as a hook, which is handed sharded tensors
+    Fallback     the general route, for a model that cannot run on plain rows at all
     TokenLayout  which rank holds which tokens of one batch
     Generate     generate(), with one random stream for the group, and unsplit if it uses a cache
     Tokens       what one forward's layers must know of the whole batch
@@ -15,14 +18,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.transformers.architecture import (
     find_decoder,
     find_outer_models,
+    find_stacks,
     has_language_head,
 )
 from seqweave.integrations.transformers.decoder import Decoder, Outer
+from seqweave.integrations.transformers.fallback import General, Notices
 from seqweave.integrations.transformers.generation import Generate
 from seqweave.integrations.transformers.head import Head
 from seqweave.integrations.transformers.patch import Whole
@@ -34,8 +40,11 @@ __all__ = ["TokenScores", "install", "share_samples", "token_scores"]
 
 
 def install(model: Any, split: Split) -> None:
+    if (found := find_decoder(model)) is None:
+        _fall_back(model, split)
+        return
     outermost: Decoder | Head
-    outermost = decoder = Decoder(find_decoder(model), split)
+    outermost = decoder = Decoder(found, split)
     for outer in find_outer_models(model, decoder.module):
         Outer(outer, decoder)
     if has_language_head(model):
@@ -47,6 +56,17 @@ def install(model: Any, split: Split) -> None:
         Whole(model, split)
     if _can_run(model):  # Otherwise the first forward rehearses.
         outermost.rehearse()
+
+
+def _fall_back(model: Any, split: Split) -> None:
+    stacks = find_stacks(model)
+    for stack in stacks:
+        General(stack, split)
+    if model not in stacks:
+        Whole(model, split)
+    if isinstance(model, GenerationMixin):
+        Generate(model, split)
+    Notices().on_sharded_tensors(type(model).__name__, "it is not one stack of layers for text")
 
 
 def _can_run(model: nn.Module) -> bool:

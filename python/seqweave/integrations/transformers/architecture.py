@@ -1,4 +1,4 @@
-"""Finds the part of a model to split, and refuses what its modules and config show to be unfit."""
+"""Finds the part of a model to split, and what its modules and config show to be unfit for rows."""
 
 import inspect
 from typing import Any, NoReturn
@@ -23,11 +23,15 @@ _FIXED_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional"}
 
 
 class Refusal(ValueError):
-    """The model cannot be split."""
+    """The model cannot run on plain rows."""
+
+    reason: str
 
 
 def refuse(module: object, reason: str) -> NoReturn:
-    raise Refusal(f"seqweave cannot split {type(module).__name__}: {reason}")
+    refusal = Refusal(f"seqweave cannot split {type(module).__name__}: {reason}")
+    refusal.reason = reason
+    raise refusal
 
 
 def has_language_head(model: nn.Module) -> bool:
@@ -35,22 +39,24 @@ def has_language_head(model: nn.Module) -> bool:
     return isinstance(model, GenerationMixin) and "labels" in arguments
 
 
-def find_decoder(model: Any) -> nn.Module:
-    """The stack of layers, with its embedding, if nothing about it is known to be unfit."""
+def find_decoder(model: Any) -> nn.Module | None:
+    """The stack of layers, with its embedding, if the model has just one for text."""
     if model.config.is_encoder_decoder:
-        refuse(model, "it is an encoder-decoder model, not a causal language model")
+        return None
     decoder = model.get_decoder()
     # get_decoder goes by attribute names, so it may give the output head, or the model itself.
     if not isinstance(decoder, PreTrainedModel) or has_language_head(decoder):
         decoder = next((x for x in model.children() if isinstance(x, PreTrainedModel)), model)
     arguments = inspect.signature(type(decoder).forward).parameters
-    if "input_ids" not in arguments or has_language_head(decoder):
-        refuse(model, "it has no text decoder that takes input_ids")
-    if reason := _obstacle(decoder):
-        refuse(model, reason)
-    if "position_ids" not in arguments and not find_mixers(decoder):
-        refuse(model, "it takes no position_ids, so a rank cannot tell it where its tokens stand")
-    return decoder
+    return decoder if "input_ids" in arguments and not has_language_head(decoder) else None
+
+
+def find_stacks(model: Any) -> list[nn.Module]:
+    """Of a model with no decoder to find: the parts that `generate` calls one by one."""
+    if not model.config.is_encoder_decoder:
+        return [model]
+    halves = model.get_encoder(), model.get_decoder()
+    return [x for x in halves if isinstance(x, PreTrainedModel) and x is not model] or [model]
 
 
 def find_outer_models(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
@@ -79,24 +85,21 @@ def find_mixers(decoder: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if calls_of(module)]
 
 
-def _obstacle(decoder: Any) -> str | None:
+def obstacle(decoder: Any) -> str | None:
+    """Why it cannot run on plain rows, if that shows without a rehearsal."""
     config = decoder.config
     mixers = find_mixers(decoder)
     known = _LAYER_TYPES | _MIXER_TYPES if mixers else _LAYER_TYPES
     layer_types = set(getattr(config, "layer_types", None) or ()) - known
     if layer_types:
-        return (
-            f"it has layers of type {', '.join(sorted(layer_types))}. They mix tokens in ways "
-            "of their own, which would stop at a rank's edge"
-        )
-    split_layers = {part for mixer in mixers for part in mixer.modules()}
+        return f"its layers of type {', '.join(sorted(layer_types))} mix tokens in their own way"
     for name, module in decoder.named_modules():
-        if isinstance(module, nn.RNNBase | nn.Conv1d) and module not in split_layers:
-            return f"{name} is a recurrent or convolution layer, which would stop at a rank's edge"
         if isinstance(module, GradientCheckpointingLayer) and length_dependent_ropes(module):
             return f"{name} has a rotary embedding of its own, which depends on the length"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
     if not takes_attention_interface(decoder):
         return "it has attention code of its own, outside transformers' AttentionInterface"
+    if "position_ids" not in inspect.signature(type(decoder).forward).parameters and not mixers:
+        return "it takes no position_ids"
     return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_reduce
@@ -17,15 +18,21 @@ from seqweave.integrations.transformers import rehearsal, trl_trainers
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.bounds import Bound
 from seqweave.integrations.transformers.decoder import Decoder, HeadRequest
+from seqweave.integrations.transformers.forms import converted
 from seqweave.integrations.transformers.layout import TokenLayout
+from seqweave.integrations.transformers.origin import Origins, survey_head
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
     as_asked,
     holding,
     refuse_cache,
+    shadowing,
     tokens_or_embeddings,
 )
+from seqweave.integrations.transformers.private import LOSS_FUNCTION
+from seqweave.sharded import Sharded, runs, whole
+from seqweave.sharded.tensor import Cut, fitted, local
 from seqweave.torch_private import uncompiled
 
 IGNORED = -100
@@ -39,6 +46,7 @@ class Scoring:
     targets: Tensor
     options: tuple[object, ...]  # for the ranks to agree on
     layout: TokenLayout | None = None  # the head's answer; None if it ran whole
+    logits: Tensor | None = None  # its answer if it cannot run on slices. They behave as the whole.
 
 
 def head_of(model: object) -> "Head | None":
@@ -49,6 +57,34 @@ def check_targets(targets: Tensor, inputs: Inputs) -> None:
     shape = tokens_or_embeddings(inputs).shape[:2]
     if targets.shape != shape:
         raise ValueError(f"labels must be {list(shape)}, got {list(targets.shape)}")
+
+
+def cut_by_tokens(logits: Tensor) -> Cut | None:
+    """Of [B, S, vocabulary], if no two ranks hold the same token."""
+    if not isinstance(logits, Sharded) or (logits.dim(), logits.cut.dim) != (3, 1):
+        return None
+    return None if any(owner == runs.EVERY for _, owner in logits.cut.runs) else logits.cut
+
+
+def _causal_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = IGNORED,
+    shift_labels: Tensor | None = None,
+    **_: object,
+) -> Tensor:
+    """transformers' loss, which would gather sharded logits."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets, count, cut = whole(shift_labels), num_items_in_batch, cut_by_tokens(logits)
+    if cut is None or targets.shape != logits.shape[:2]:
+        return ForCausalLMLoss(whole(logits), None, vocab_size, count, ignore_index, targets)
+    count = ((targets != ignore_index).sum() if count is None else count) / cut.ranks.size
+    rows, targets = local(logits).contiguous(), fitted(targets, 1, cut).contiguous()
+    loss = ForCausalLMLoss(rows, None, vocab_size, count, ignore_index, targets)
+    return all_reduce(loss, cut.ranks.group, op="mean", check=False)
 
 
 class Head(Forward):
@@ -62,22 +98,55 @@ class Head(Forward):
         script = partial(rehearsal.rehearse_head, module, decoder.module, self._run_alone)
         self._rehearsal = rehearsal.Rehearsal(module, script)
         self._loss_adds_up = False
+        self._found = Origins([], {}, set())
         self.split.set_attribute(module, _ATTRIBUTE, self)
 
+    def rehearse(self) -> None:
+        self._decoder.rehearse()
+        self._look()
+        self._choose(1)
+
     @uncompiled
-    def rehearse(self, batch: int = 1) -> None:
-        self._decoder.rehearse(batch)
-        self._rehearsal.update(batch, self.module.loss_function)
+    def _look(self) -> dict[str, str]:
+        """Gives what the ranks must agree on."""
+        self._found = survey_head(self.module, self.original, self._decoder.module)
+        has_any = self._found.foreign or self._found.hooked
+        return {
+            "hooks or added code outside the layers": "some" if has_any else "none",
+            "the head's rehearsal": self._rehearsal.verdicts(),
+        }
+
+    @uncompiled
+    def _choose(self, batch: int) -> bool:
+        """Tell whether the head can run on plain rows."""
+        traits = self._rehearsal.finding(batch, self._found.parts)
+        self._loss_adds_up = not isinstance(traits, str) and traits.loss_adds_up
+        if self._found.hooked:
+            return False
+        if isinstance(traits, str) and not self._found.foreign:
+            self._say_why(traits)
+        return not isinstance(traits, str) and (traits.has_kernels or not self._found.foreign)
+
+    def _say_why(self, reason: str) -> None:
+        if self._decoder.route.traits is not None:  # Or the decoder has said it for the model.
+            what = f"the head of {type(self.module).__name__}"
+            self._decoder.route.notices.on_sharded_tensors(what, reason)
+
+    def _refuse_new_hooks(self) -> None:
+        self._look()
+        if self._found.hooked:
+            refuse(self.module, "a hook was put on its head within its forward: add it before")
 
     def run(self, inputs: Inputs) -> Any:
-        with self.split.forward(type(self.module).__name__, inputs, self.module):
+        code = self._decoder.route.look() | self._look()
+        with self.split.forward(type(self.module).__name__, inputs | code, self.module):
             return self._run_agreed(inputs)
 
     def _run_agreed(self, inputs: Inputs) -> Any:
         refuse_cache(inputs)
         batch, length = tokens_or_embeddings(inputs).shape[:2]
-        self.rehearse(batch)
-        self._loss_adds_up = self._rehearsal.finding(batch)
+        self._decoder.route.choose(batch)
+        takes_rows = self._choose(batch)
         adapters = getattr(self.module, "peft_config", {}).values()
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             refuse(self.module, "activated LoRA counts tokens from the end of the whole sequence")
@@ -86,11 +155,17 @@ class Head(Forward):
         keeps_all = isinstance(keep, int) and keep == 0
         has_labels = inputs.get("labels") is not None
         scoring, is_short = inputs.pop("scoring", None), length < self.split.size
-        if scoring is not None and not is_short:
+        is_fused = inputs.get(trl_trainers.FUSED)
+        if has_labels and takes_rows and not (self._loss_adds_up or is_fused):
+            self._say_why("its loss is not transformers' sum over shift_labels")
+            takes_rows = False
+        if not takes_rows and not (is_fused and self._leaves_fused_head_alone()):
+            output = self._on_sharded_tensors(inputs, scoring)
+        elif scoring is not None and not is_short:
             scoring.layout = self._decoder.layout(inputs)
             bound = self._bound(scoring.targets, inputs)
             output = self._run(inputs, HeadRequest(keep_split=scoring.layout, bounds=(bound,)))
-        elif inputs.get(trl_trainers.FUSED) and not is_short:
+        elif is_fused and not is_short:
             output = self._with_fused_head(inputs | {"use_cache": False})
         elif is_short or self.whole_logits:
             output = self._run(inputs, HeadRequest())
@@ -102,6 +177,30 @@ class Head(Forward):
             output = self._run(inputs, HeadRequest())
         return as_asked(output, inputs, self.module)
 
+    def _leaves_fused_head_alone(self) -> bool:
+        """TRL's head reads the output layer's weights, and never calls it."""
+        layer = set(self.module.get_output_embeddings().modules())
+        return layer >= {*self._found.foreign, *self._found.hooked} != set()
+
+    @uncompiled
+    def _on_sharded_tensors(self, inputs: Inputs, scoring: Scoring | None) -> Any:
+        """The head gets the whole batch, and the decoder's output as a sharded tensor."""
+        if scoring is not None:
+            inputs = {name: x for name, x in inputs.items() if name != "logits_to_keep"}
+        bounds = () if scoring is None else (self._bound(scoring.targets, inputs),)
+        # TRL's kernel takes addresses.
+        request = HeadRequest(as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds)
+        is_stock = self.module.loss_function is ForCausalLMLoss
+        with shadowing(self.module, **{LOSS_FUNCTION: _causal_loss} if is_stock else {}):
+            output = self._run(inputs, request)
+        if scoring is not None:
+            scoring.logits = output["logits"]
+            return output
+        is_split = isinstance(output.get("logits"), Sharded)
+        if is_split and inputs.get("labels") is not None and not self.whole_logits:
+            output = type(output)(**{**output, "logits": None})
+        return converted(output, lambda _, x: whole(x))
+
     def _is_shared_by_samples(self, keep: object) -> bool:
         is_row = isinstance(keep, int) or (isinstance(keep, Tensor) and keep.dim() == 1)
         return self._takes_indices and is_row
@@ -112,7 +211,8 @@ class Head(Forward):
         draws_on_shards = request.keep_split is not None and drawing(self.module)[0]
         return request._replace(
             use_cache=inputs.get("use_cache"),
-            head_inputs=inputs,
+            head_inputs=None if request.as_sharded and self._found.foreign else inputs,
+            on_new_hooks=self._refuse_new_hooks if request.keep_split is not None else None,
             scope=scope if draws_on_shards else None,
         )
 
@@ -129,13 +229,6 @@ class Head(Forward):
         return self._run(inputs, HeadRequest(alone=True))
 
     def _with_loss(self, inputs: Inputs) -> ModelOutput:
-        if not self._loss_adds_up:
-            refuse(
-                self.module,
-                "its loss is not transformers' cross-entropy of shift_labels over "
-                "num_items_in_batch, so the ranks' parts would not add up. Leave out labels, "
-                "and compute the loss from the logits",
-            )
         output = self._run_on_own_labels(inputs, self._decoder.layout(inputs))
         return type(output)(**{**output, "logits": None})
 

@@ -12,6 +12,8 @@ from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline
 from seqweave.integrations.transformers.patch import is_unsplit
 from seqweave.integrations.transformers.private import IMPLEMENTATION
 from seqweave.integrations.transformers.sight import sight_of
+from seqweave.integrations.transformers.views import sees_whole
+from seqweave.sharded.tensor import fitted, placed
 from seqweave.torch_private import uncompiled
 
 NAME = "seqweave"
@@ -51,7 +53,8 @@ class ConfigView:
 
     @property
     def _attn_implementation(self) -> Any:
-        return getattr(self._config, IMPLEMENTATION) if is_unsplit() else NAME
+        is_stock = is_unsplit() or self.seqweave_masks.is_stock
+        return getattr(self._config, IMPLEMENTATION) if is_stock else NAME
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
         text = self._config.get_text_config(*args, **kwargs)
@@ -133,13 +136,27 @@ def attend(
         )
     if unknown := [name for name, x in keywords.items() if x is not None and name not in _IGNORED]:
         refuse(module, f"its attention got keywords of unknown meaning: {', '.join(unknown)}")
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     options = {"scale": scaling, "dropout_p": dropout, "sinks": s_aux, "softcap": softcap}
+    is_foreign = sees_whole() or query.shape[2] == mask.tokens.length
+    if is_foreign and mask.tokens.layout is not None:
+        if indices is not None or {query.shape[2], key.shape[2]} != {mask.tokens.length}:
+            refuse(module, "added code runs its attention on other tokens than its mask is for")
+        return _attend_whole(mask, query, key, value, options), None
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if indices is None and not isinstance(mask, IndexMask):
         return mask.attend(q, k, v, **options), None
     if indices is None or not isinstance(mask, IndexMask) or not mask.has_all_keys:
         refuse(module, "its indexer picks keys in a way of its own, from one rank's tokens")
     return mask.attend_to(indices, q, k, v, **options), None
+
+
+@uncompiled
+def _attend_whole(mask: Mask, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """For foreign code, whose tensors behave as the whole."""
+    cut = mask.tokens.cut(2)
+    assert cut is not None
+    rows = (fitted(x, 2, cut) for x in (q, k, v))
+    return placed(mask.attend(*(x.transpose(1, 2) for x in rows), **options), cut._replace(dim=1))
 
 
 AttentionInterface.register(NAME, attend)

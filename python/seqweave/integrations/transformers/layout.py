@@ -17,6 +17,9 @@ from seqweave.integrations.common import Split
 from seqweave.plan.orders import Order, held_sizes, order_for
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline
+from seqweave.sharded import SequenceGroup
+from seqweave.sharded.runs import tidy
+from seqweave.sharded.tensor import Cut
 from seqweave.torch_private import uncompiled
 
 Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
@@ -62,6 +65,11 @@ class TokenLayout:
         runs = starmap(range, pairwise(accumulate(self.pieces.lengths, initial=0)))
         owned = zip(runs, self.pieces.owners, strict=True)
         return [run for run, owner in owned if run and owner == self.group.rank()]
+
+    @uncompiled
+    def cut(self, dim: int, ranks: SequenceGroup) -> Cut:
+        """The same, for a sharded tensor."""
+        return Cut(dim, tidy([*zip(self.pieces.lengths, self.pieces.owners, strict=True)]), ranks)
 
     @uncompiled
     def own(self, x: Tensor, dim: int) -> Tensor:

@@ -97,6 +97,7 @@ class MaskMaker:
         # These two are set during the decoder's forward, and read outside its checkpointed layers.
         self.tokens: Tokens | None = None
         self.given: Outline | None = None  # As in one process, it stands for every mask.
+        self.is_stock = False  # whether the decoder runs on sharded tensors, with stock masks
         self.is_outside = False  # whether a model round the decoder is running
 
     def make(self, sight: Sight, real: Tensor | None) -> Mask | Outline:
@@ -104,7 +105,7 @@ class MaskMaker:
             return Outline(sight, real)
         if self.tokens is None:
             raise RuntimeError("the layers of a parallelized model run only through its forward")
-        self.reads_positions |= sight.reads_positions  # The rehearsal's reversed tokens show it.
+        self.reads_positions |= sight.reads_positions  # A gap in the rehearsal's shows it.
         if self.given is not None:
             sight = self.given.sight
         elif sight.spans is not None:

@@ -11,6 +11,8 @@ from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.patch import Inputs, LayerForward
 from seqweave.integrations.transformers.rerouting import Route, rerouted, source_of
 from seqweave.integrations.transformers.scans import FUSED, SPLIT, Scan, calls_of
+from seqweave.integrations.transformers.tokens import Tokens
+from seqweave.integrations.transformers.views import sees_rows
 from seqweave.torch_private import uncompiled
 
 _MASK_BUILDER = "create_recurrent_attention_mask"
@@ -19,15 +21,18 @@ _MASK_BUILDER = "create_recurrent_attention_mask"
 class MixerMask:
     """Goes to the mixers as their padding mask, so a checkpointed layer reruns with its own."""
 
-    def __init__(self, real: Tensor | None, scan: Scan) -> None:
+    def __init__(self, tokens: Tokens, real: Tensor | None, scan: Scan) -> None:
+        self.tokens = tokens
         self.real = real  # of this rank's tokens
         self.scan = scan
 
 
 @contextmanager
-def handing_down(decoder: nn.Module, inputs: Inputs, scan: Scan) -> Iterator[Inputs]:
+def handing_down(
+    decoder: nn.Module, tokens: Tokens, inputs: Inputs, scan: Scan
+) -> Iterator[Inputs]:
     """Gives the inputs with which the decoder, in this block, passes `scan` to its mixers."""
-    mask = MixerMask(inputs.get("attention_mask"), scan)
+    mask = MixerMask(tokens, inputs.get("attention_mask"), scan)
     source = source_of(decoder)
     if not hasattr(source, _MASK_BUILDER):  # With no attention, the mask goes down as it is.
         inputs = inputs | {"attention_mask": mask}
@@ -41,6 +46,11 @@ class MixerForward(LayerForward):
     @staticmethod
     def fits(module: nn.Module) -> bool:
         return calls_of(module) is not None
+
+    def run_unmarked(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        if sees_rows():
+            refuse(self.module, "added code has replaced its attention_mask, which it needs")
+        return self.original(*args, **kwargs)
 
     @uncompiled
     def run_split(self, mask: MixerMask, args: tuple[Any, ...], kwargs: Inputs) -> Any:

@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from transformers.utils import ModelOutput
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
+from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.views import sees_whole
 from seqweave.torch_private import uncompiled
 
 Inputs = dict[str, Any]
@@ -18,18 +20,64 @@ Inputs = dict[str, Any]
 
 class _Mode(threading.local):
     is_unsplit = False
+    scope: ExitStack  # of the innermost `unsplit`
 
 
 _mode = _Mode()
 
 
-def unsplit() -> AbstractContextManager[None]:
+@contextmanager
+def unsplit() -> Iterator[None]:
     """A context in which this thread runs every parallelized model as the stock one."""
-    return holding(_mode, "is_unsplit", True)
+    with ExitStack() as scope, shadowing(_mode, is_unsplit=True, scope=scope):
+        yield
+
+
+def after_unsplit(action: Callable[[], object]) -> None:
+    _mode.scope.callback(action)
 
 
 def is_unsplit() -> bool:
     return _mode.is_unsplit
+
+
+class _OfClass:
+    """A module's method, as its class has it at the time of the call."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module, self._name = module, name
+
+    @property
+    def __wrapped__(self) -> Any:
+        return getattr(type(self._module), self._name).__get__(self._module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self._module), self._name)(self._module, *args, **kwargs)
+
+
+class StandIn:
+    """Takes the place of a module's method, until `remove`. It knows nothing else of the model."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name, self.is_live = module, name, True
+        self.original: Any = vars(module).get(name) or _OfClass(module, name)
+        vars(module)[name] = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.original
+
+    @property
+    def is_outermost(self) -> bool:
+        return vars(self.module).get(self.name) is self
+
+    def remove(self) -> None:
+        """Inside someone else's wrapper it stays, and does nothing."""
+        self.is_live = False
+        if self.is_outermost and isinstance(self.original, _OfClass):
+            del vars(self.module)[self.name]
+        elif self.is_outermost:
+            vars(self.module)[self.name] = self.original
 
 
 class Forward(Patch):
@@ -43,6 +91,8 @@ class Forward(Patch):
         self.module = module
         self.signature = inspect.signature(type(module).forward)
         self.replace(module, "forward", self)
+        if self.original == type(module).forward.__get__(module):
+            self.original = _OfClass(module, "forward")
 
     @property
     def __self__(self) -> Patch:
@@ -55,9 +105,12 @@ class Forward(Patch):
         return self.original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model is None or is_unsplit():
+        if self.model is None:
             return self.original(*args, **kwargs)
-        return self.call(args, kwargs)
+        return self.call_unsplit(args, kwargs) if is_unsplit() else self.call(args, kwargs)
+
+    def call_unsplit(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        return self.original(*args, **kwargs)
 
     def call(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         _, *named = self.signature.bind_partial(None, *args).arguments.items()
@@ -70,7 +123,7 @@ class Forward(Patch):
 class LayerForward(Forward):
     """A layer's own forward, unless a `marker` among the arguments shows that they are split."""
 
-    marker: type
+    marker: type[Any]
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
@@ -93,7 +146,12 @@ class LayerForward(Forward):
     def call(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         for value in *args, *kwargs.values():
             if isinstance(value, self.marker):
+                if sees_whole() and value.tokens.layout is not None:
+                    refuse(self.module, "added code runs it on other tokens than its mask is for")
                 return self.run_split(value, args, kwargs)
+        return self.run_unmarked(args, kwargs)
+
+    def run_unmarked(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         return self.original(*args, **kwargs)
 
     def run_split(self, mask: Any, args: tuple[Any, ...], kwargs: Inputs) -> Any:

@@ -5,6 +5,14 @@ from typing import Any
 IMPLEMENTATION = "_attn_implementation"  # on a config, where `ConfigView` overrides it
 COUNT_LABELS = "_get_num_items_in_batch"  # Trainer's methods
 COUNT_TOKENS = "_track_num_input_tokens"
+# Where a layer of transformers, or torch's wrapper, keeps the function that checkpoints it.
+CHECKPOINTERS = "_gradient_checkpointing_func", "checkpoint_fn"
+LOSS_FUNCTION = "_loss_function"  # on a model, behind its property
+
+
+def accelerate_hooks(module: Any) -> tuple[Any, ...]:
+    hook = vars(module).get("_hf_hook")
+    return () if hook is None else (hook, *getattr(hook, "hooks", ()))
 
 
 def takes_attention_interface(model: Any) -> bool:

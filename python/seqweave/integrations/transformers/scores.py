@@ -11,10 +11,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from seqweave.integrations.installed import unwrap
-from seqweave.integrations.transformers.architecture import has_language_head
-from seqweave.integrations.transformers.head import IGNORED, Scoring, check_targets, head_of
+from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
+from seqweave.integrations.transformers.head import (
+    IGNORED,
+    Scoring,
+    check_targets,
+    cut_by_tokens,
+    head_of,
+)
+from seqweave.integrations.transformers.origin import survey_head
 from seqweave.integrations.transformers.patch import Inputs, is_unsplit, shadowing, unsplit
 from seqweave.randomness import rank_stream
+from seqweave.sharded import whole
+from seqweave.sharded.tensor import fitted, local, placed
 
 
 class TokenScores(NamedTuple):
@@ -70,12 +79,17 @@ class _Scorer:
             self._keywords["output_router_logits"] = False
 
     def __call__(self, *, labels: Tensor, **inputs: Any) -> tuple[Tensor, ...]:
-        scoring = Scoring(labels, (self._temperature, self._slice_tokens))
-        if head_of(self._model) is None or is_unsplit():
-            check_targets(labels, inputs)
-        else:
+        model, scoring = self._model, Scoring(labels, (self._temperature, self._slice_tokens))
+        if head_of(model) is not None and not is_unsplit():
             inputs["scoring"] = scoring
-        backbone, output = self._run_layers(inputs)
+        else:
+            check_targets(labels, inputs)
+            found = survey_head(model, self._forward, find_decoder(model) or model.get_decoder())
+            if found.foreign or found.hooked:  # Such code may count the tokens that it is given.
+                return self._of_logits(self._forward(**inputs | self._keywords).logits, labels)
+        backbone, output, first_logits = self._run_layers(inputs)
+        if scoring.logits is not None:
+            return self._of_logits(scoring.logits, labels)
         layout = scoring.layout
         targets = labels if layout is None else layout.own(labels, 1)
         sizes = [len(labels) * n for n in (labels.shape[1:] if layout is None else layout.sizes)]
@@ -89,10 +103,26 @@ class _Scorer:
                 for pair in zip(states, targets.flatten().tensor_split(count), strict=True)
             ]
         scores = torch.cat(slices).unflatten(0, targets.shape)
+        # FSDP may keep the last norm with the head, and gathers both when these get a gradient.
+        scores = scores + first_logits[..., :0].sum().to(scores)
         return tuple((scores if layout is None else layout.whole(scores, 1)).unbind(-1))
 
-    def _run_layers(self, inputs: Inputs) -> tuple[nn.Module, Any]:
-        """The module whose output the head reads, and that output."""
+    def _of_logits(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        """For a head that must have all tokens at once. A rank then holds all of its logits."""
+        cut = cut_by_tokens(logits)
+        if cut is None:
+            logits = whole(logits)
+        else:
+            logits, targets = local(logits), fitted(targets, 1, cut)
+        rows = (x.flatten(0, 1).split(self._slice_tokens) for x in (logits, targets))
+        slices = [
+            checkpoint(self._scores, *x, use_reentrant=False) for x in zip(*rows, strict=True)
+        ]
+        scores = torch.cat(slices).unflatten(0, targets.shape)
+        return tuple((scores if cut is None else whole(placed(scores, cut))).unbind(-1))
+
+    def _run_layers(self, inputs: Inputs) -> tuple[nn.Module, Any, Tensor]:
+        """The module whose output the head reads, that output, and a token's logits."""
         model, outputs = self._model, []
         if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
             # Given a number, Gemma 4 would drop the other tokens before its last layers.
@@ -105,10 +135,10 @@ class _Scorer:
         with ExitStack() as hooks:
             for module in {model.base_model, model.get_decoder()}:
                 hooks.enter_context(module.register_forward_hook(record))
-            self._forward(**inputs | self._keywords)
+            logits = self._forward(**inputs | self._keywords).logits
         if not outputs:
             raise ValueError(f"{type(model).__name__} has no decoder with a last_hidden_state")
-        return outputs[-1]
+        return *outputs[-1], logits
 
     def _score(
         self, backbone: nn.Module, output_type: Callable[..., Any], states: Tensor, targets: Tensor
@@ -117,6 +147,10 @@ class _Scorer:
         output, ids = output_type(last_hidden_state=states[None]), targets.clamp(min=0)
         with unsplit(), shadowing(backbone, forward=lambda *_, **__: output):
             logits = self._forward(input_ids=ids[None], **self._keywords).logits[0]
+        return self._scores(logits, targets)
+
+    def _scores(self, logits: Tensor, targets: Tensor) -> Tensor:
+        ids = targets.clamp(min=0)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         log_probs = (logits / self._temperature).log_softmax(-1)
         finite = log_probs.masked_fill(log_probs.isneginf(), 0)  # A head may rule tokens out.

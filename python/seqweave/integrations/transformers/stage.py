@@ -1,17 +1,32 @@
 """Where a rehearsal runs: forwards that leave the model and the generators as they were."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from seqweave.integrations.transformers.patch import holding
-from seqweave.torch_private import TorchDispatchMode, own_buffers, schemas_of, tree_leaves
+from seqweave.integrations.proof import woken
+from seqweave.integrations.transformers.origin import foreign_code, package_of
+from seqweave.integrations.transformers.patch import holding, shadowing
+from seqweave.integrations.transformers.views import seeing
+from seqweave.torch_private import (
+    CALL,
+    COMPILED_CALL,
+    TorchDispatchMode,
+    hook_tables,
+    own_buffers,
+    schemas_of,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 
+_OWN_OPERATORS = "aten::", "prim::", "profiler::", "seqweave::"
 _TYPICAL_DRAWS = {
     aten.bernoulli: 1.0,
     aten.bernoulli_: 1.0,
@@ -24,13 +39,14 @@ _TYPICAL_DRAWS = {
 
 @contextmanager
 def staged(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
-    """No gradients, each module in its mode, and the same random stream on every rank."""
-    gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
-    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus):
-            generator.manual_seed(0)
+    """No gradients, no foreign hooks, no weights of zero, and each module in its mode."""
+    with ExitStack() as stack, torch.inference_mode(False), torch.no_grad(), seeing(None):
         for module, training in zip(model.modules(), modes, strict=True):
             stack.enter_context(holding(module, "training", training))
+            if vars(module).get("gradient_checkpointing"):
+                stack.enter_context(holding(module, "gradient_checkpointing", False))
+        stack.enter_context(_without_foreign_hooks(model))
+        stack.enter_context(woken(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Autocast would hand the real forward these casts of the weights, which have no gradient.
         stack.callback(torch.clear_autocast_cache)
@@ -40,8 +56,13 @@ def staged(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
 
 
 @contextmanager
-def undone(model: nn.Module) -> Iterator[None]:
-    """Take back what the block does to the model's weights, buffers, counters and lists."""
+def undone(
+    model: nn.Module, seed: int = 0
+) -> Iterator[Callable[[], list[tuple[nn.Module, Tensor]]]]:
+    """Take back what the block does to weights, buffers, counters, lists and the generators.
+
+    Gives a function that lists the buffers changed so far.
+    """
     tables: list[dict[str, Any]] = [x for m in model.modules() for x in (vars(m), own_buffers(m))]
     entries = [
         (table, name, value)
@@ -51,10 +72,22 @@ def undone(model: nn.Module) -> Iterator[None]:
     ]
     values = [value for _, _, value in entries]
     lists = [(value, list(value)) for value in values if isinstance(value, list)]
+    gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
     journal = _Journal([*model.parameters(), *values])
+
+    def changed_buffers() -> list[tuple[nn.Module, Tensor]]:
+        kept = set(map(id, values)) - {id(tensor) for tensor, _ in journal.overwritten}
+        buffers = ((module, x) for module in model.modules() for x in own_buffers(module).values())
+        return [(module, x) for module, x in buffers if x is not None and id(x) not in kept]
+
     try:
-        with journal:
-            yield
+        with torch.random.fork_rng(gpus, device_type="cuda"), journal:
+            for generator in (
+                torch.default_generator,
+                *(torch.cuda.default_generators[i] for i in gpus),
+            ):
+                generator.manual_seed(seed)
+            yield changed_buffers
     finally:
         for tensor, before in reversed(journal.overwritten):
             tensor.data.copy_(before)
@@ -62,6 +95,65 @@ def undone(model: nn.Module) -> Iterator[None]:
             table[name] = value
         for value, items in lists:
             value[:] = items
+
+
+@contextmanager
+def intercepting(model: nn.Module, handle: Callable[..., Any]) -> Iterator[None]:
+    """Each call of a module inside `model` goes to `handle(module, call, args, kwargs)`."""
+
+    def call(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handle(module, original, args, kwargs)
+
+    _, *modules = model.modules()
+    with ExitStack() as stack:
+        for module in modules:
+            calls = {CALL: partial(call, module, getattr(module, CALL)), COMPILED_CALL: None}
+            stack.enter_context(shadowing(module, **calls))
+        yield
+
+
+def may_differentiate(model: nn.Module) -> bool:
+    """False if hooks shard the weights, since they would take any backward for the step's."""
+    hooks = (x for module in model.modules() for x in hook_tables(module)[0].values())
+    return not any(package_of(x) in ("torch", "deepspeed", "builtins") for x in hooks)
+
+
+class Kernels(TorchFunctionMode):
+    """Finds code that takes a tensor's address or calls an operator that is not torch's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.callers: set[nn.Module] = set()
+        self._running: nn.Module | None = None
+
+    @contextmanager
+    def watching(self, module: nn.Module | None) -> Iterator[None]:
+        with holding(self, "_running", module), nullcontext() if module is None else self:
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        takes_address = func is Tensor.data_ptr and not isinstance(args[0], nn.Parameter)
+        is_added = any(not x.name.startswith(_OWN_OPERATORS) for x in schemas_of(func))
+        if self._running is not None and (takes_address or is_added):
+            self.callers.add(self._running)
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _without_foreign_hooks(model: nn.Module) -> Iterator[None]:
+    def skipped(hook: Callable[..., Any], thread: int, /, *args: Any) -> Any:
+        return None if threading.get_ident() == thread else hook(*args)
+
+    tables = [table for module in (None, *model.modules()) for table in hook_tables(module)]
+    hooks = [(x, key, hook) for x in tables for key, hook in x.items() if foreign_code(hook)]
+    try:
+        for table, key, hook in hooks:
+            table[key] = partial(skipped, hook, threading.get_ident())
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook
 
 
 class _WithoutNoise(TorchDispatchMode):

@@ -11,6 +11,8 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from seqweave.integrations.transformers.layout import Boundaries, TokenLayout
 from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
+from seqweave.sharded import SequenceGroup
+from seqweave.sharded.tensor import Cut
 
 Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
 
@@ -28,6 +30,7 @@ class Tokens:
     attend: Attend
     layout: TokenLayout | None  # None if this rank holds them all
     is_rehearsal: bool
+    group: SequenceGroup
 
     @property
     def ranks(self) -> int:
@@ -37,6 +40,9 @@ class Tokens:
     def runs(self) -> list[range]:
         """This rank's tokens."""
         return [range(self.length)] if self.layout is None else self.layout.runs
+
+    def cut(self, dim: int = 1) -> Cut | None:
+        return None if self.layout is None else self.layout.cut(dim, self.group)
 
     def whole(self, x: Tensor) -> Tensor:
         return x if self.layout is None else self.layout.whole(x, 1)
