@@ -14,7 +14,7 @@ from seqweave.collectives.moves import Move
 from seqweave.collectives.request import Request
 from seqweave.ranks.agreement import agree, round_number
 from seqweave.ranks.failures import guard, guard_this_backward, is_guarded
-from seqweave.torch_private import has_dual_level
+from seqweave.torch_private import has_dual_level, is_below_autograd
 
 UNCHECKED = -1
 GUARDED = -2  # unchecked, but in a model that has agreed
@@ -58,7 +58,9 @@ def is_differentiated(x: Tensor) -> bool:
         return False
     if x.requires_grad and torch.is_grad_enabled():
         return True
-    return has_dual_level() and forward_ad.unpack_dual(x).tangent is not None
+    if not has_dual_level() or is_below_autograd():
+        return False
+    return forward_ad.unpack_dual(x).tangent is not None
 
 
 def start(request: Request, x: Tensor, group: ProcessGroup | None, waits: bool = False) -> Handle:
