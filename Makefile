@@ -3,12 +3,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 DIFFSYNTH_VENV ?= .venv-diffsynth
 DIFFSYNTH ?= diffsynth==2.1.12 torch==2.14.1 torchvision==0.29.1
+NEWEST_VENV ?= .venv-newest
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth test-stand-in lint bench profile gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest lint bench profile gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -41,6 +42,18 @@ test-diffsynth: $(DIFFSYNTH_VENV)/.installed
 test-stand-in: $(DIFFSYNTH_VENV)/.installed
 	$(<D)/bin/python -c "import diffusers, transformers"
 	$(<D)/bin/python tests/stand_in_gpu/run.py -m pytest -m "gpu or stand_in" $(ARGS)
+
+$(NEWEST_VENV)/.installed: tests/requirements-newest.txt pyproject.toml setup.py
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -r $< expecttest hypothesis peft pytest -e ".[diffusers]"
+	touch $@
+
+# What leans most on torch's insides, on the newest release.
+test-newest: $(NEWEST_VENV)/.installed
+	$(<D)/bin/python -c "import diffusers, expecttest, torchao"
+	$(<D)/bin/python -m pytest tests/sharded tests/*/test_*_compile.py \
+		tests/integrations/test_exactness.py tests/integrations/test_compiled_blocks.py \
+		tests/test_package.py -k "not model_libraries" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ import dataclasses
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -243,11 +245,29 @@ BIASES = {
         x + sdpa(x[:, :5], x, x, causal_lower_right(5, TOKENS)).mean(1, True)
     ),
     "whole keys": lambda b, x, t: sdpa(x, t, t, causal_upper_left(TOKENS, TEXT)),
+    "text beside tokens": lambda b, x, t: _joined(
+        x, t, lambda y: attended(y, causal_upper_left(TEXT + TOKENS, TEXT + TOKENS))
+    ),
+    "by keyword, with a scale": lambda b, x, t: sdpa(
+        query=x, key=x, value=x, attn_mask=causal_lower_right(TOKENS, TOKENS), scale=0.5
+    ),
+    "whole queries": lambda b, x, t: (
+        x + sdpa(t, x, x, causal_lower_right(TEXT, TOKENS)).mean(1, True)
+    ),
 }
 SUBCLASSES = {
     "a weight that takes a scale": lambda b, x, t: F.linear(x, b.text.weight.as_subclass(_Scaled)),
     "one below autograd": lambda b, x, t: x + x.detach() * _Wrapper(torch.ones_like(t[0, 0])),
     "a mere tag": lambda b, x, t: (x * t[0, 0].as_subclass(_Tagged)).as_subclass(torch.Tensor),
+    "tokens that become one": lambda b, x, t: (
+        x.as_subclass(_Tagged).cumsum(1).as_subclass(torch.Tensor)
+    ),
+    "a nested tensor": lambda b, x, t: (
+        torch.nested.as_nested_tensor(list(x), layout=torch.jagged).values().view(x.shape).flip(1)
+    ),
+    "a fake quantizer's range": lambda b, x, t: torch.ao.quantization.FakeQuantize()(
+        x.float()
+    ).double(),
 }
 STRIDES = {
     "a shift": _shifted_by_strides,
@@ -322,22 +342,23 @@ CONSTRUCTORS = {
     "jvp": lambda b, x, t: torch.func.jvp(mixed, (x,), (x.cos(),))[1],
     "vmap": lambda b, x, t: torch.vmap(lambda y: y - y.mean(0))(x),
 }
+
+
+def _if_finite(x, y):
+    return x * y.detach().isfinite().all()
+
+
 RANGES = {
     "baddbmm in fp16": _fp16_scores,
-    "addmm in fp16": lambda b, x, t: (
-        x
-        * torch.addmm(t[0, 0, :1].half(), (x[0] * 400).half(), (t[0].T * 400).half(), alpha=1e-5)
-        .detach()
-        .isfinite()
-        .all()
+    "addmm in fp16": lambda b, x, t: _if_finite(
+        x, torch.addmm(t[0, 0, :1].half(), (x[0] * 400).half(), (t[0].T * 400).half(), alpha=1e-5)
     ),
-    "a sum over tokens that cancels": lambda b, x, t: (
-        x
-        * (((x * 0 + 1).mT.half() * 200) @ torch.linspace(-200, 200, TOKENS).half()[:, None])
-        .detach()
-        .isfinite()
-        .all()
+    "a product over tokens that cancels": lambda b, x, t: _if_finite(
+        x, ((x * 0 + 1).mT.half() * 200) @ torch.linspace(-200, 200, TOKENS).half()[:, None]
     ),
+    "a mean whose sum overflows": lambda b, x, t: _if_finite(x, (x + 3e4).half().mean(1)),
+    "a spread whose squares overflow": lambda b, x, t: _if_finite(x, (x * 2e3).half().std(1)),
+    "a group norm": lambda b, x, t: _if_finite(x, F.group_norm((x * 2e3).half().mT, 2)),
 }
 KINDS = {
     "checkpoints": CHECKPOINTS,
@@ -352,19 +373,19 @@ KINDS = {
 }
 
 
-def _inputs(tokens=TOKENS):
+def some_tokens(tokens=TOKENS):
     generator = torch.Generator().manual_seed(1)
     return torch.randn(2, tokens, WIDTH, generator=generator, dtype=torch.float64)
 
 
-def assert_same_step(group, reference, prepare=lambda model: None, x=None, tolerance=1e-9):
-    model = sw.parallelize(copy.deepcopy(reference), group)
+def assert_same_step(group, reference, prepare=lambda model: None, tolerance=1e-9, plan=None):
+    model = sw.parallelize(copy.deepcopy(reference), group, plan=plan)
     results = []
     for module in reference, model:
         prepare(module)
         for _ in range(2):  # The second follows recipes.
             module.zero_grad()
-            outputs = tree_leaves(module(_inputs() if x is None else x))
+            outputs = tree_leaves(module(some_tokens()))
             sum((y * y.detach().cos().nan_to_num()).sum() for y in outputs).backward()
         if module is model:
             sw.average_grads(model, group)
@@ -372,7 +393,7 @@ def assert_same_step(group, reference, prepare=lambda model: None, x=None, toler
     torch.testing.assert_close(*results[::-1], rtol=tolerance, atol=tolerance)
 
 
-def _model(change, run=None):
+def model_of(change, run=None):
     torch.manual_seed(0)
     return Model(change, run).double()
 
@@ -383,7 +404,7 @@ def _failures(group, kind):
     for name, change in KINDS[kind].items():
         try:
             with sw.fail_together(group):
-                assert_same_step(group, _model(change), tolerance=1e-6)
+                assert_same_step(group, model_of(change), tolerance=1e-6)
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"[:300]
     return failures
@@ -399,7 +420,7 @@ def _whole_blocks(group):
         for run in rerun, reenter, lambda *args: rerun(rerun, *args):
             for change in lambda b, x, t: attended(x), _fast_weights:
                 if change is not _fast_weights or (run is rerun and context is nullcontext):
-                    assert_same_step(group, _model(change, within(context, run)))
+                    assert_same_step(group, model_of(change, within(context, run)))
 
 
 def test_whole_blocks_under_nested_and_offloaded_checkpoints(ranks):
@@ -411,7 +432,7 @@ def _hooks_on_weights(group):
         for weight in model.parameters():
             weight.register_hook(clip)
 
-    assert_same_step(group, _model(lambda b, x, t: sdpa(x, t, t)), prepare)
+    assert_same_step(group, model_of(lambda b, x, t: sdpa(x, t, t)), prepare)
 
 
 def test_a_hook_on_a_weight_gets_one_process_gradient(ranks):
@@ -420,7 +441,7 @@ def test_a_hook_on_a_weight_gets_one_process_gradient(ranks):
 
 def _causal(group):
     with gathers() as names:
-        sw.parallelize(_model(BIASES["upper left"]), group)(_inputs())
+        sw.parallelize(model_of(BIASES["upper left"]), group)(some_tokens())
     return names
 
 
@@ -437,7 +458,7 @@ def _refused(group):
         "register_hook on the tensor": lambda b, x, t: x.grad_fn.register_hook(print),
     }.items():
         with pytest.raises(ValueError, match=message):
-            sw.parallelize(_model(change), group)(_inputs())
+            sw.parallelize(model_of(change), group)(some_tokens())
 
 
 def test_what_cannot_be_followed_is_refused_on_every_rank(ranks):
@@ -460,18 +481,61 @@ def _outputs(group):
     reference.wrap = lambda x: (x, x.mean(1) + torch.inf)
     model = sw.parallelize(copy.deepcopy(reference), group)
     for module in model, reference:
-        sum(y.sum() for y in module(_inputs())).backward()
+        sum(y.sum() for y in module(some_tokens())).backward()
     sw.average_grads(model, group)
     torch.testing.assert_close(model.embed.weight.grad, reference.embed.weight.grad)
 
     model.wrap = reference.wrap = _Slotted
-    tokens = model(_inputs()).tokens
+    tokens = model(some_tokens()).tokens
     assert type(tokens) is torch.Tensor
-    torch.testing.assert_close(tokens, reference(_inputs()).tokens)
+    torch.testing.assert_close(tokens, reference(some_tokens()).tokens)
 
 
 def test_infinite_outputs_and_dataclasses_with_slots(ranks):
     ranks(2).run(_outputs)
+
+
+@dataclasses.dataclass
+class _Nested:
+    inner: dict
+    count: int = 3
+
+
+class _Pair(NamedTuple):
+    tokens: torch.Tensor
+    best: torch.Tensor
+
+
+OUTPUTS = {
+    "a NaN beside the tokens": (lambda x: (x, x.sum(1) * torch.nan), lambda y: y[0]),
+    "integers in a named tuple": (lambda x: _Pair(x, x.argmax(1)), lambda y: y[0] * y[1][:, None]),
+    "nested dataclasses": (
+        lambda x: [_Nested({"x": _Slotted(x)})],
+        lambda y: y[0].inner["x"].tokens,
+    ),
+    "an object of the user's": (lambda x: SimpleNamespace(x=x), lambda y: y.x.cumsum(1)),
+    "a distribution": (
+        lambda x: torch.distributions.Normal(x, 1),
+        lambda y: y.log_prob(y.mean.flip(1)),
+    ),
+    "one tensor twice": (lambda x: (x, x[:, 1:]), lambda y: y[0][:, 1:] * y[1]),
+}
+
+
+def _output(group, name):
+    torch.manual_seed(0)
+    reference = _Outputs(lambda b, x, t: x).double()
+    reference.wrap, read = OUTPUTS[name]
+    results = []
+    for module in sw.parallelize(copy.deepcopy(reference), group), reference:
+        (loss := read(module(some_tokens())).square().sum()).backward()
+        results.append((loss, sw.all_reduce(module.embed.weight.grad, group, op="mean")))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_any_output_holds_one_process_values(ranks, name):
+    ranks(2).run(_output, name)
 
 
 def _own_losses(group):
@@ -479,10 +543,10 @@ def _own_losses(group):
     torch.manual_seed(0)
     reference = _Outputs(BACKWARDS["a Function on whole keys"]).double()
     model = sw.parallelize(copy.deepcopy(reference), group)
-    model.wrap = reference.wrap = torch.jit.trace(lambda x: x.logsumexp(1), _inputs())
-    model(_inputs())[group.rank()].square().sum().backward()
+    model.wrap = reference.wrap = torch.jit.trace(lambda x: x.logsumexp(1), some_tokens())
+    model(some_tokens())[group.rank()].square().sum().backward()
     sw.average_grads(model, group)
-    (reference(_inputs()).square().sum() / 2).backward()
+    (reference(some_tokens()).square().sum() / 2).backward()
     torch.testing.assert_close(model.embed.weight.grad, reference.embed.weight.grad)
 
 
@@ -502,8 +566,8 @@ class _Elements(TorchDispatchMode):
 
 def _elements_in_backward(group, frames):
     table = nn.Parameter(torch.ones(frames * 6, 1))
-    model = _model(lambda b, x, t: (x.flatten(1, 2) * table).view(x.shape))
-    loss = sw.parallelize(model, group)(_inputs(frames * 6).unflatten(1, (frames, 6))).sum()
+    model = model_of(lambda b, x, t: (x.flatten(1, 2) * table).view(x.shape))
+    loss = sw.parallelize(model, group)(some_tokens(frames * 6).unflatten(1, (frames, 6))).sum()
     with _Elements() as made:
         loss.backward()
     return made.count
@@ -556,7 +620,7 @@ def test_torchs_tensor_parallelism_inside_split_blocks(ranks):
 def _quantized(group):
     from torchao import quantization
 
-    x = _inputs().float()
+    x = some_tokens().float()
     x[0, -1] *= 40
     per_tensor = {"granularity": quantization.PerTensor()}
     for config in (

@@ -99,6 +99,7 @@ OTHERS = table("""
     torch.group_norm(x, 2, cudnn_enabled=False), torch.layer_norm(x, [9, 6], eps=0.1)
     F.batch_norm(x, None, None, training=True), F.instance_norm(x), F.max_pool2d(x, 2)
     F.batch_norm(x, y[0, :, 0, 0].detach(), y[1, :, 0, 0].detach().exp())
+    F.batch_norm(x, *(z := y[0, :2, :4, 0].detach().exp()), training=True), z
     torch.isin(x.long(), y.long()), torch.where(x > 0), x.tolist(), int(x[:1, :1, :1, :1].long())
     F.conv2d(x, w(2, 4, 4, 2), padding="same"), F.conv2d(x, w(2, 4, 7, 1), padding=(8, 0))
     F.conv2d(x, w(2, 4, 1, 1), stride=3), F.conv2d(w(1, 4, 9, 9), x), F.conv1d(x[0], w(2, 9, 3))

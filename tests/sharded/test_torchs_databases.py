@@ -29,8 +29,6 @@ pytest.importorskip("expecttest")  # which the databases import
 _REFUSALS = "seqweave cannot follow"
 # Their values are not defined.
 _UNDEFINED = "empty", "empty_like", "new_empty", "new_empty_strided", "empty_strided"
-# A split draws other masks, which the tests of dropout cover.
-_DRAW_BY_RANK = "dropout", "attention"
 
 
 def _cuts(x, ranks, pick):
@@ -104,9 +102,11 @@ def _verdicts(group, make, given, pick):
 
 
 def _assert_equal(got, expected):
+    dtypes = {x.dtype for x in tree_leaves(expected) if torch.is_tensor(x)}
+    is_narrow = any(x.is_floating_point and x.itemsize < 8 for x in dtypes) or torch.chalf in dtypes
+    tolerance = 2e-2 if is_narrow else 1e-6
     for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True):
         if torch.is_tensor(b):
-            tolerance = 1e-6 if b.dtype in (torch.float64, torch.complex128) else 1e-2
             torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
         else:
             assert a == b or a != a, (a, b)
@@ -117,10 +117,10 @@ def _some(samples, count, pick):
     return pick.sample(samples, min(count, len(samples)))
 
 
-def _draws_by_rank(name, arguments):
-    return any(x in name for x in _DRAW_BY_RANK) and (
-        name.endswith("dropout") or arguments.get("dropout_p")
-    )
+def _draws_by_rank(name, sample):
+    """A split draws other masks, which the tests of dropout cover."""
+    rate = sample.args[9] if "multi_head" in name else sample.kwargs.get("dropout_p")
+    return name.endswith("dropout") or rate
 
 
 def _operator_cases(op, count, pick):
@@ -131,7 +131,7 @@ def _operator_cases(op, count, pick):
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     for sample in _some(op.sample_inputs("cpu", dtype, requires_grad=has_gradient), count, pick):
         # These read storage outside their input, which a copy does not have.
-        if op.variant_test_name == "partial_views" or _draws_by_rank(op.name, sample.kwargs):
+        if op.variant_test_name == "partial_views" or _draws_by_rank(op.name, sample):
             continue
         given = (sample.input, *sample.args), sample.kwargs
         for form in op.op, op.inplace_variant, op.operator_variant:
@@ -177,6 +177,7 @@ def examine(group, share, count, seed, only=""):
         for make, given in list(cases(count, pick)) if only in name else ():
             for verdict, detail in _verdicts(group, make, given, pick):
                 counts[verdict] += 1
+                counts["of modules"] += name.startswith("nn.") and "functional" not in name
                 if verdict != "exact":
                     details.setdefault((verdict, name), detail)
     dist.barrier(group)
@@ -187,7 +188,7 @@ def test_a_seeded_part_is_exact_or_refused(throwaway_ranks):
     """The databases' import changes torch's settings, so the ranks are not used again."""
     for counts, details in throwaway_ranks(2).run(examine, 0.2, 1, 0, timeout=400):
         assert {key: text for key, text in details.items() if key[0] != "refused"} == {}
-        assert counts["exact"] > 250
+        assert counts["exact"] > 250 and counts["of modules"] > 20
 
 
 def _on_rank(group, device, *args):

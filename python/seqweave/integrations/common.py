@@ -76,7 +76,7 @@ class Split:
         self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
         self._unused, self._first_rank = UnusedWeights(), FirstRank(group)
         self._undo: list[Callable[[], object]] = []
-        self._weight_hooks: WeightHooks | None = None
+        self._weight_hooks = WeightHooks()
 
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
@@ -85,11 +85,6 @@ class Split:
             branch.ranks = self.ranks
         self.on_undo(branch.undo)
         return branch
-
-    def average_for_weight_hooks(self) -> None:
-        """For a model in which each weight gets a gradient on all ranks or on none."""
-        self._weight_hooks = WeightHooks()
-        self.on_undo(self._weight_hooks.remove)
 
     def sizes(self, total: int) -> list[int]:
         """Every rank's share of `total` tokens."""
@@ -127,9 +122,9 @@ class Split:
         if torch.is_grad_enabled():
             self._unused.cover(survey.modules, self.set_attribute)
         trains, has_dropout = survey.drawing()
-        hooks = self._weight_hooks if torch.is_grad_enabled() else None
-        hooked = {} if hooks is None else hooks.find(survey.modules)
-        if hooks is not None and not self.check:
+        hooks = self._weight_hooks
+        hooked = hooks.find(survey.modules) if torch.is_grad_enabled() else {}
+        if not self.check:
             hooks.precede(hooked.values(), self.ranks)
         if not self.check and (not trains or is_capturing()):
             return _running(next_seed() if trains else None, has_dropout)
@@ -139,7 +134,7 @@ class Split:
             places = number_of(*hooked)
             ranks = self._agree_on_model(operation, survey, inputs, error, (*numbers, places))
             # Those that one rank alone has can only be there to watch.
-            if hooks is not None and all(theirs[-1] == places for theirs in ranks):
+            if all(theirs[-1] == places for theirs in ranks):
                 hooks.precede(hooked.values(), self.ranks)
             ranks = [theirs[:-1] for theirs in ranks]
         else:
@@ -233,13 +228,13 @@ class Split:
 
     def undo(self) -> None:
         """Take back every change, last first."""
+        self._weight_hooks.remove()
         while self._undo:
             self._undo.pop()()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
         twin.ranks = copy.deepcopy(self.ranks, memo)
-        twin._weight_hooks = copy.deepcopy(self._weight_hooks, memo)
         twin._undo = copy.deepcopy(self._undo, memo)
         return twin
 

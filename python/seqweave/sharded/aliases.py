@@ -27,10 +27,11 @@ Step = tuple[Any, tuple[Any, ...], dict[str, Any], int | None]
 class Memory:
     """What a tensor and its views share. It keeps none of them alive."""
 
-    __slots__ = "form", "rows", "users", "writes"
+    __slots__ = "form", "is_graph_input", "rows", "users", "writes"
 
     def __init__(self, root: Proxy) -> None:
         self.form, self.users, self.writes = root.form, [weakref.ref(root)], 0
+        self.is_graph_input = False
         self.rows = root.rows.detach() if root.rows.requires_grad else root.rows
 
 
@@ -55,6 +56,7 @@ def note_write(x: Proxy, rows: Tensor, through: Proxy | None = None) -> None:
     """Call this after a write to `rows`, which are `local(x)`, or `through` a gathered view."""
     recipes.discard()
     memory_of(x).writes += 1
+    x.form.ranks.has_writing_graph |= memory_of(x).is_graph_input
     is_recorded = torch.is_grad_enabled() and rows.requires_grad
     with DisableTorchFunctionSubclass():
         written = _base(x if through is None else through)
@@ -176,11 +178,11 @@ def writes_of(x: Proxy) -> tuple[int, int | None] | None:
     """None if unknown: compiled code counts only in versions, and inference tensors have none."""
     with DisableTorchFunctionSubclass():
         version = writes_to(x)
-    if version is None and x.form.ranks.has_compiled:
+    if version is None and x.form.ranks.has_writing_graph:
         return None
     return memory_of(x).writes, version
 
 
 def was_written(x: Proxy) -> bool:
-    with DisableTorchFunctionSubclass():
-        return bool(writes_to(x) or (x.memory is not None and x.memory.writes))
+    """True if unknown."""
+    return (writes := writes_of(x)) is None or any(writes)

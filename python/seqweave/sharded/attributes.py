@@ -86,9 +86,11 @@ def _refuse_address(func: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-@rule("as_subclass")
-def _as_subclass(func: Any, x: Proxy, kind: type) -> Any:
-    return x if kind is Tensor else whole(x).as_subclass(kind)
+def _as_subclass(x: Proxy, cls: type) -> Any:
+    return x if cls is Tensor else whole(x).as_subclass(cls)
+
+
+Proxy.as_subclass = _as_subclass  # type: ignore[assignment]  # Torch asks no subclass of this.
 
 
 @rule("resize_ resize_as_ as_strided_")

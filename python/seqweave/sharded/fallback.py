@@ -11,7 +11,7 @@ from torch.distributed import Work
 from seqweave.sharded import recipes, runs
 from seqweave.sharded.aliases import note_write
 from seqweave.sharded.history import gathered, has_own_node, local
-from seqweave.sharded.names import is_in_place, name_of, written_by_schema
+from seqweave.sharded.names import is_in_place, name_of, updates_statistics, written_by_schema
 from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
 from seqweave.sharded.ranks import Cut, own
 from seqweave.sharded.tensor import cut_as
@@ -84,7 +84,9 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
     if not sources:
         return natively(func, *args, **kwargs)
     written = [x for x in written_by(func, args, kwargs) if isinstance(x, Proxy)]
-    if not is_below_autograd() and any(map(_has_foreign_history, written)):
+    is_first_only = len(sources) == 1 and args and id(args[0]) in sources
+    is_hidden = not is_first_only and updates_statistics(func)  # Only aten's schema tells which.
+    if not is_below_autograd() and (is_hidden or any(map(_has_foreign_history, written))):
         return natively(func, *args, **kwargs)
     lead = next((x for x in sources.values() if isinstance(x, Sharded)), None)
     if lead is not None:

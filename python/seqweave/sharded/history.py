@@ -131,7 +131,8 @@ def rows_of(x: Tensor, cut: Cut) -> Tensor:
 
 def _settled(rows: Tensor, cut: Cut) -> Tensor:
     ranks = cut.ranks
-    return _by_run(rows, cut, lambda own: own / ranks.size, lambda every: averaged(every, ranks))
+    share = 1 / ranks.size
+    return _by_run(rows, cut, lambda own: own * share, lambda every: averaged(every, ranks))
 
 
 def _by_run(

@@ -100,6 +100,12 @@ def written_by_schema(func: Any) -> tuple[int | str, ...]:
     )
 
 
+@lru_cache(maxsize=4096)
+def updates_statistics(func: Any) -> bool:
+    """Whether a function may write to later arguments, which torch then does not count."""
+    return any(key != 0 for key in written_by_schema(_packet(name_of(func)[0])) if type(key) is int)
+
+
 def in_usual_words(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """With the input by position, and torch's own keywords for NumPy's."""
     kwargs = {_KEYWORDS.get(name, name): x for name, x in kwargs.items()}

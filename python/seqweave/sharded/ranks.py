@@ -35,7 +35,7 @@ class SequenceGroup:
         # in, so no other process may find it in the compiler's cache.
         self.key = uuid4().hex
         BY_KEY[self.key] = self
-        self.has_compiled = False
+        self.has_writing_graph = False  # a compiled one, that changes a proxy it is given
         self.forms: dict[tuple[Any, ...], Any] = {}
         self.recipes: dict[bytes, Any] = {}
         self.forwards: list[nn.Module] = []  # that are running

@@ -10,14 +10,12 @@ from torch import Tensor
 
 from seqweave.compiling import only_inlined
 from seqweave.sharded import runs
+from seqweave.sharded.aliases import memory_of
 from seqweave.sharded.history import cut_like, fresh_from_graphs, gathered, local, tie_outputs
 from seqweave.sharded.proxy import Proxy, form_of, wrapped
 from seqweave.sharded.ranks import BY_KEY, Cut
 from seqweave.sharded.runs import EVERY, Runs
-from seqweave.torch_private import (
-    in_function_forward,
-    is_tracing,
-)
+from seqweave.torch_private import in_function_forward, is_tracing
 
 _UNITS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 
@@ -92,9 +90,10 @@ def _spec_of(x: Proxy) -> _Spec:
 @only_inlined()
 def _unflatten(inner: dict[str, Tensor], spec: _Spec, shape: Any, strides: Any) -> Proxy:
     ranks = BY_KEY[spec.key]
-    ranks.has_compiled = True
     x = wrapped(inner["stored"], form_of(shape, strides, 0, spec.cut_for(shape), ranks))
-    if in_function_forward() and not is_tracing():
+    if is_tracing():
+        memory_of(x).is_graph_input = True
+    elif in_function_forward():
         fresh_from_graphs.append(x)
     return x
 

@@ -143,6 +143,11 @@ def gradient_hook(model):
     return model.get_submodule(MLP).register_forward_hook(hook)
 
 
+def weight_hooks(model):
+    for weight in model.parameters():
+        weight.register_hook(lambda grad: grad / (1 + 10 * grad.norm()))
+
+
 PROGRAMS = {
     "a hook that steers the last token": after(LAYER, steered),
     "a hook that steers in place": after(LAYER, steered_in_place),
@@ -158,6 +163,7 @@ PROGRAMS = {
     "a global hook": global_hook,
     "a backward hook": backward_hook,
     "a gradient hook": gradient_hook,
+    "hooks on the weights": weight_hooks,
 }
 
 
@@ -483,6 +489,7 @@ ELSEWHERE = {
         after(f"{MLP}.experts.act_fn", lambda x: x - x.mean(0)),
         partial(tiny, "mixtral"),
     ),
+    "hooks on the experts' weights": (weight_hooks, partial(tiny, "mixtral")),
     "a hook where heads come before tokens": (
         after(f"{ATTENTION}.q_norm", lambda x: x + x.roll(1, 2)),
         partial(tiny, "gemma3_text"),

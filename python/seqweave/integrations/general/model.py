@@ -54,7 +54,6 @@ class _Parts:
         self, model: nn.Module, split: Split, plan: Plan, settings: Settings | None
     ) -> None:
         self.model, self.split, self.plan, self._settings = model, split, plan, settings
-        split.average_for_weight_hooks()
         self.visit = Visit(self.may_run_alone)
         self.watch = Watch(model, split, self._patch_layers)
         self.watch.refresh()

@@ -1,16 +1,18 @@
 """Modules that a plan hands plain rows, for kernels that sharded tensors cannot follow."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from seqweave.compiling import in_graph
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
 from seqweave.integrations.proof import SHORTEST, Trial, flaws, woken
 from seqweave.sharded import Sharded, runs
-from seqweave.sharded.tensor import Cut, fitted, placed, whole
+from seqweave.sharded.tensor import fitted, operand, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
 _LONGEST = 4099  # rows in a proof, which must not need the memory of the whole sequence
@@ -29,27 +31,24 @@ class Rowwise(Patch):
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Sharded)]
         if self.model is None or not given:
             return self.original(*args, **kwargs)
-        cut, ndim, length = given[0].cut, given[0].dim(), given[0].shape[given[0].cut.dim]
-        if min([runs.held(cut.runs, rank) for rank in range(cut.ranks.size)]) < 2:
-            return self.original(*tree_map(whole, args), **tree_map(whole, kwargs))
+        # A graph cannot hold a proof, so compiled code makes do with the first.
+        if not (torch.compiler.is_compiling() and self._mode() in self._proved):
+            self._prove(given[0], (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, partial(_rows, given[0]), (args, kwargs))
+        return tree_map_only(Tensor, partial(_placed, given[0]), self.original(*args, **kwargs))
 
-        def has_rows(x: Any) -> bool:
-            return isinstance(x, Tensor) and x.dim() == ndim and x.shape[cut.dim] == length
-
-        marks = tree_map(has_rows, (args, kwargs))
-        rows = tree_map(
-            lambda x: fitted(x, cut.dim, cut) if has_rows(x) else whole(x), (args, kwargs)
-        )
-        self._prove(rows, marks, cut)
-        return tree_map_only(Tensor, lambda x: placed(x, cut), self.original(*rows[0], **rows[1]))
+    def _mode(self) -> tuple[bool, bool]:
+        return self.module.training, torch.is_grad_enabled()
 
     @uncompiled
-    def _prove(self, rows: Any, marks: Any, cut: Cut) -> None:
+    def _prove(self, lead: Sharded, given: Any) -> None:
+        cut, mode = lead.cut, self._mode()
         length = min(max(runs.total(cut.runs), SHORTEST), _LONGEST)
-        mode = self.module.training, torch.is_grad_enabled()
-        if length <= self._proved.get(mode, 0):
+        if length <= self._proved.get(mode, 0) or _is_thin(lead):
             return
         dim, count = cut.dim, runs.held(cut.runs, cut.ranks.rank)
+        rows = tree_map_only(Tensor, partial(_rows, lead), given)
+        marks = tree_map(partial(_has_rows, lead), given)
 
         def run(trial: Trial) -> None:
             def repeated(x: Any, is_cut: bool) -> Any:
@@ -70,3 +69,25 @@ class Rowwise(Patch):
             name = type(self.module).__name__
             raise ValueError(f"the plan calls {name} rowwise, but {min(found).reason}")
         self._proved[mode] = length
+
+
+def _is_thin(lead: Sharded) -> bool:
+    """Then the module gets the whole."""
+    return runs.is_thin(lead.cut.runs, lead.cut.ranks.size)
+
+
+def _has_rows(lead: Sharded, x: Any) -> bool:
+    dim = lead.cut.dim
+    return isinstance(x, Tensor) and x.dim() == lead.dim() and x.shape[dim] == lead.shape[dim]
+
+
+@in_graph
+def _rows(lead: Sharded, x: Tensor) -> Any:
+    if _is_thin(lead):
+        return whole(x)
+    return fitted(x, lead.cut.dim, lead.cut) if _has_rows(lead, x) else operand(x, lead.cut.ranks)
+
+
+@in_graph
+def _placed(lead: Sharded, rows: Tensor) -> Tensor:
+    return rows if _is_thin(lead) else placed(rows, lead.cut)

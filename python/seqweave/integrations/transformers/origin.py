@@ -17,7 +17,7 @@ from seqweave.integrations.transformers.private import (
     accelerate_hooks,
 )
 from seqweave.integrations.transformers.scans import calls_of
-from seqweave.torch_private import CALL, children_of, hook_tables, own_parameters
+from seqweave.torch_private import CALL, children_of, gradient_hooks, hook_tables, own_parameters
 
 _LIBRARIES = sys.stdlib_module_names | {
     "accelerate",
@@ -70,6 +70,8 @@ def survey(
         for weight in own_parameters(module).values():  # Quantizing may change only their type.
             if weight is not None and type(weight) is not nn.Parameter:
                 found.parts.extend(filter(foreign_code, [type(weight)]))
+            elif weight is not None and any(map(foreign_code, gradient_hooks(weight).values())):
+                found.hooked.add(module)  # All ranks must reach it, also in an idle expert.
         for child in () if is_leaf and is_leaf(module) else children_of(module).values():
             if child is not None:
                 visit(child, caller if is_container(module) else module)
