@@ -261,7 +261,8 @@ py::object run(py::handle names, PyObject* without_recipe, PyObject* func, PyObj
                PyObject* args, PyObject* kwargs) {
   // Torch makes an attribute's accessor anew each time, so its address says nothing.
   const bool is_lasting = PyCFunction_Check(func) || PyFunction_Check(func) ||
-                          Py_IS_TYPE(func, &PyMethodDescr_Type);
+                          Py_IS_TYPE(func, &PyMethodDescr_Type) ||
+                          Py_IS_TYPE(func, &PyWrapperDescr_Type);
   if (is_lasting && PyTuple_Check(args) && PySet_Contains(item(names, PLAIN_METHODS), func) == 1) {
     return without_subclasses(func, args, kwargs);
   }

@@ -6,6 +6,7 @@
 #include "collectives.h"
 #include "pieces.h"
 #include "replay.h"
+#include "stamp.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -21,6 +22,8 @@ PYBIND11_MODULE(_native, module) {
       .def("unpack", &seqweave::Pieces::unpack);
   module.def("inverse_rms", &seqweave::inverse_rms);
   module.def("transform_backward", &seqweave::transform_backward);
+  module.def("stamp", &seqweave::stamp);
+  module.def("borrowed_view", &seqweave::borrowed_view);
 
   // Dropping a handle can wait, too.
   py::class_<Handle>(module, "Handle", py::module_local(),

@@ -83,6 +83,11 @@ def transport_name() -> str:
     return "native" if getattr(transport(), "__name__", "") == extension.MODULE else "python"
 
 
+def native(name: str) -> Any:
+    """The extension's function of that name, which only saves time. None on the fallback."""
+    return getattr(_transport or transport(), name, None)
+
+
 def use_triton(device: torch.device) -> bool:
     """Whether tensors on `device` go through the Triton kernels rather than their torch twins."""
     kind = device.type

@@ -18,7 +18,7 @@ from seqweave.compiling import between_graphs
 from seqweave.host_generators import borrowing, host_states
 from seqweave.integrations.fingerprint import fingerprints, number_of
 from seqweave.integrations.randomness import FirstRank
-from seqweave.integrations.settings import Survey, modules_of
+from seqweave.integrations.settings import Survey, hook_count, may_draw, settings
 from seqweave.integrations.unused_weights import UnusedWeights
 from seqweave.integrations.weight_hooks import WeightHooks
 from seqweave.integrations.weights import Weights
@@ -74,6 +74,7 @@ class Split:
         self.check = check
         self.ranks = SequenceGroup(group, check, self.options)
         self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
+        self._surveys: dict[int, Survey] = {}
         self._unused, self._first_rank = UnusedWeights(), FirstRank(group)
         self._undo: list[Callable[[], object]] = []
         self._weight_hooks = WeightHooks()
@@ -86,6 +87,12 @@ class Split:
         self.on_undo(branch.undo)
         return branch
 
+    def survey(self, model: nn.Module) -> Survey:
+        known = self._surveys.get(id(model))
+        if known is None or not known.is_current():
+            known = self._surveys[id(model)] = Survey(model)
+        return known
+
     def sizes(self, total: int) -> list[int]:
         """Every rank's share of `total` tokens."""
         return list(shard_sizes(total, self.size))
@@ -96,7 +103,12 @@ class Split:
 
     @contextmanager
     def forward(
-        self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None = None
+        self,
+        operation: str,
+        inputs: Mapping[str, Any],
+        model: nn.Module,
+        error: str | None = None,
+        survey: Survey | None = None,
     ) -> Iterator[None]:
         """Every split forward runs in this, once the ranks agree on `inputs`. It may be nested.
 
@@ -106,24 +118,29 @@ class Split:
         """
         with (
             guard(self.group, operation, self.check, spans_backward=True),
-            self._agree_on_forward(operation, inputs, model, error),
+            self._agree_on_forward(operation, inputs, model, error, survey),
             self.ranks.running(model),
         ):
             yield
 
     @uncompiled
     def _agree_on_forward(
-        self, operation: str, inputs: Mapping[str, Any], model: nn.Module, error: str | None
+        self,
+        operation: str,
+        inputs: Mapping[str, Any],
+        model: nn.Module,
+        error: str | None,
+        survey: Survey | None,
     ) -> AbstractContextManager[None]:
         """Gives the context for the forward, in which the ranks draw alike."""
         if error is not None and not self.check:
             raise ValueError(f"{operation}: {error}")
-        survey = Survey(model)
+        survey = survey or self.survey(model)
         if torch.is_grad_enabled():
             self._unused.cover(survey.modules, self.set_attribute)
-        trains, has_dropout = survey.drawing()
+        trains, has_dropout = survey.ask(may_draw)
         hooks = self._weight_hooks
-        hooked = hooks.find(survey.modules) if torch.is_grad_enabled() else {}
+        hooked = hooks.find(survey) if torch.is_grad_enabled() else {}
         if not self.check:
             hooks.precede(hooked.values(), self.ranks)
         if not self.check and (not trains or is_capturing()):
@@ -144,7 +161,7 @@ class Split:
         is_shared = trains or len(set(seeds)) > 1
         scopes = [borrowing(own, first)]
         if self.check:
-            scopes.append(_afterwards(self._weights_of(model), survey.modules))
+            scopes.append(_afterwards(self._weights_of(model)))
         return _running(seeds[0] if is_shared else None, has_dropout, *scopes)
 
     def _agree_on_model(
@@ -157,8 +174,9 @@ class Split:
     ) -> list[tuple[int, ...]]:
         model = survey.modules[0]
         weights = self._weights_of(model)
-        own: list[Any] = [weights.digest(survey.modules), survey.hook_count(), *numbers]
-        ranks = self.agree_on_inputs(operation, {**survey.settings(), **inputs}, error, own)
+        own: list[Any] = [weights.digest(survey), survey.ask(hook_count), *numbers]
+        shared = {**survey.ask(settings, torch.is_grad_enabled()), **inputs}
+        ranks = self.agree_on_inputs(operation, shared, error, own)
         weights.settle([theirs[0] for theirs in ranks], model, operation)
         self.ranks.has_lone_hooks = len({theirs[1] for theirs in ranks}) > 1
         return [theirs[2:] for theirs in ranks]
@@ -169,10 +187,10 @@ class Split:
         if not self.check:
             yield
             return
-        weights, modules = self._weights_of(model), modules_of(model)
-        ranks = agree(self.group, operation, {}, [weights.digest(modules)()])
+        weights, survey = self._weights_of(model), self.survey(model)
+        ranks = agree(self.group, operation, {}, [weights.digest(survey)()])
         weights.settle([digest for (digest,) in ranks], model, operation)
-        with _afterwards(weights, modules):
+        with _afterwards(weights):
             yield
 
     def _weights_of(self, model: nn.Module) -> Weights:
@@ -229,6 +247,8 @@ class Split:
     def undo(self) -> None:
         """Take back every change, last first."""
         self._weight_hooks.remove()
+        self._surveys.clear()
+        self._weights.clear()
         while self._undo:
             self._undo.pop()()
 
@@ -264,11 +284,11 @@ def _running(
 
 
 @contextmanager
-def _afterwards(weights: Weights, modules: list[nn.Module]) -> Iterator[None]:
+def _afterwards(weights: Weights) -> Iterator[None]:
     try:
         yield
     finally:
-        weights.after_forward(modules)
+        weights.after_forward()
 
 
 def _autocast_dtypes() -> str:

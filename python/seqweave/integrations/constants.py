@@ -18,25 +18,29 @@ class Constants:
     """
 
     def __init__(self) -> None:
-        self._known: set[int] = set()
+        self._tables: dict[int, dict[str, Any]] = {}
         self._places: list[tuple[int, str]] = []
 
     def read(self, modules: list[nn.Module]) -> Values:
         tables = {id(module): module.__dict__ for module in modules}
         processors = [table["processor"] for table in tables.values() if "processor" in table]
         tables |= {id(x): getattr(x, "__dict__", {}) for x in processors}
-        if tables.keys() != self._known:
+        if tables.keys() != self._tables.keys():
             kept = set(self._places)
             self._places = [
                 (holder, name)
                 for holder, table in tables.items()
                 for name, x in table.items()
-                if (holder not in self._known or (holder, name) in kept)
+                if (holder not in self._tables or (holder, name) in kept)
                 and not name.startswith("_")
                 and _is_constant(x)
             ]
-            self._known = set(tables)
-        return {place: tables[place[0]].get(place[1]) for place in self._places}
+        self._tables = tables
+        return self.again()
+
+    def again(self) -> Values:
+        """Of the same modules."""
+        return {place: self._tables[place[0]].get(place[1]) for place in self._places}
 
     def keep(self, places: Collection[tuple[int, str]]) -> None:
         self._places = [place for place in self._places if place in places]

@@ -9,6 +9,7 @@ from torch import nn
 
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import unwrap
+from seqweave.integrations.settings import Survey, attributes
 from seqweave.torch_private import children_of, forward_hooks_on
 
 
@@ -61,35 +62,44 @@ class Watch:
     """
 
     def __init__(self, model: nn.Module, split: Split, install: Callable[[Split], None]) -> None:
-        self._model, self._split, self._install = model, split.branch(), install
-        self._modules: list[nn.Module] = []
-        self._seen: list[Any] | None = None
+        self._model, self._install = model, install
+        self._owner, self._split = split, split.branch()
+        self._seen: object = None
 
-    def refresh(self) -> None:
-        if self._seen == self._look():
-            return
-        self._seen = None
-        self._split.undo()
-        self._install(self._split)
-        self._modules = list(self._model.modules())
-        self._seen = self._look()
-
-    def _look(self) -> list[Any]:
-        return [
-            (
-                *children_of(module).values(),
-                forward_hooks_on(module),
-                type(module).forward,
-                processor := vars(module).get("processor"),
-                type(processor).__call__ if callable(processor) else None,
-                # Model offloading gives the root a new forward for every video.
-                None if module is self._model else vars(module).get("forward"),
-            )
-            for module in self._modules
-        ]
+    def refresh(self) -> Survey:
+        survey = self._owner.survey(self._model)
+        if self._seen != _look(survey):
+            self._seen = None
+            self._split.undo()
+            self._install(self._split)
+            survey = self._owner.survey(self._model)
+            self._seen = _look(survey)
+        return survey
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_seen": None}
+
+
+def _look(survey: Survey) -> object:
+    parts, kinds, processors = survey.ask(_parts)
+    return parts, [kind.forward for kind in kinds], [kind.__call__ for kind in processors]
+
+
+def _parts(modules: list[nn.Module]) -> tuple[list[Any], list[Any], list[Any]]:
+    """What may change in the modules, then their classes and their processors'."""
+    parts = [
+        (
+            *children_of(module).values(),
+            type(module),
+            forward_hooks_on(module),
+            vars(module).get("processor"),
+            # Model offloading gives the root a new forward for every video.
+            None if module is modules[0] else vars(module).get("forward"),
+        )
+        for module in modules
+    ]
+    processors = filter(callable, attributes(modules, "processor"))
+    return parts, [*dict.fromkeys(map(type, modules))], [*dict.fromkeys(map(type, processors))]
 
 
 class Arguments:

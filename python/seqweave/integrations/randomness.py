@@ -9,14 +9,14 @@ from torch.distributed import ProcessGroup
 
 from seqweave.compiling import between_graphs
 from seqweave.host_generators import States
-from seqweave.integrations.settings import Survey
+from seqweave.integrations.settings import may_draw, modules_of
 from seqweave.ranks.agreement import broadcast_bytes
 
 
 @between_graphs
 def drawing(model: nn.Module) -> tuple[bool, bool]:
     """Whether `model` may draw, as any module in training mode may, and whether it has dropout."""
-    return Survey(model).drawing()
+    return may_draw(modules_of(model))
 
 
 class FirstRank:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,38 +20,54 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def sample(x: Tensor) -> Tensor:
     """A vector with a value from every row and column. It depends on the order in memory."""
-    if not x.is_contiguous():
-        x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).contiguous()
+    x = _in_memory_order(x).contiguous()
     is_short_vector = x.ndim == 1 and x.numel() <= WHOLE
     return x if is_short_vector else x.as_strided(*_lattice(x.shape))
 
 
 def total(x: Tensor) -> Tensor:
     """The wrapping sum of all values' bits, as a vector of one. It needs no temporary."""
-    if x.is_complex():
-        x = torch.view_as_real(x.resolve_conj())
-    integers = _INTEGERS[x.element_size()]
-    return x.view(integers).sum(dtype=integers).view(1)
+    bits = _as_integers(x)
+    return bits.sum(dtype=bits.dtype).view(1)
 
 
-def digest_later(tensors: Sequence[Tensor]) -> Callable[[], int]:
-    """Of their samples and strides. Reading it waits at most for the work that is queued so far."""
-    strides = hash(tuple(map(Tensor.stride, tensors)))
-    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for vector in map(sample, tensors):
-        alike[vector.device, vector.dtype].append(vector)
-    on_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for (device, _), same in alike.items():
-        on_device[device].append(torch.cat(same).view(torch.uint8))
-    reads = [_checksum_later(torch.cat(parts)) for parts in on_device.values()]
-    return lambda: sum((read() for read in reads), strides) % 2**63
+class Samples:
+    """Of some tensors. Being views, they follow what is written to those."""
+
+    def __init__(self, tensors: Sequence[Tensor], keep: Callable[[Tensor], Tensor] | None = None):
+        self._strides = hash(tuple(map(Tensor.stride, tensors)))
+        self._on_host: list[np.ndarray] = []
+        self._alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+        for vector in map(sample, tensors):
+            vector = keep(vector) if keep else vector
+            if vector.is_cpu:
+                self._on_host.append(_as_integers(vector).numpy())
+            else:
+                self._alike[vector.device, vector.dtype].append(vector)
+
+    def digest_later(self) -> Callable[[], int]:
+        """With the strides. Reading it waits at most for the work that is queued so far."""
+        on_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for (device, _), same in self._alike.items():
+            on_device[device].append(torch.cat(same).view(torch.uint8))
+        reads = [read_later(checksum(torch.cat(parts))) for parts in on_device.values()]
+        code = 0
+        for values in map(np.ascontiguousarray, self._on_host):
+            code = zlib.crc32(values.data, code)
+        return lambda: sum((read() for read in reads), self._strides + code) % 2**63
 
 
-def _checksum_later(data: Tensor) -> Callable[[], int]:
-    if not data.is_cpu:
-        return read_later(checksum(data))
-    code = zlib.crc32(data.numpy().data)
-    return lambda: code
+def is_sampled_in_place(x: Tensor) -> bool:
+    return _in_memory_order(x).is_contiguous() and not (x.is_conj() or x.is_neg())
+
+
+def _in_memory_order(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+
+
+def _as_integers(x: Tensor) -> Tensor:
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()
+    return x.view(_INTEGERS[x.element_size()])
 
 
 @lru_cache(maxsize=4096)

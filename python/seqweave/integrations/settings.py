@@ -1,14 +1,18 @@
 """What ranks must have in common in a model's modules, found in one walk over them."""
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from seqweave.integrations.fingerprint import number_of
 from seqweave.torch_private import Dropout, children_of, forward_hooks_on, own_parameters
+from seqweave_ops import backend
+
+Answer = TypeVar("Answer")
 
 # The attributes in which each of PEFT's layers keeps its state.
 _ADAPTER_STATE = {
@@ -20,42 +24,69 @@ _ADAPTER_STATE = {
 
 
 class Survey:
-    """A model as it is now. Every forward makes one, so it does little for each module."""
+    """A model as it is now. It keeps its answers, and serves for as long as it `is_current`."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = modules_of(model)
-        self._attributes = list(map(vars, self.modules))
-        self._modes = [module.training for module in self.modules]
-        self._dropout = [m.p for m in self.modules if m.training and isinstance(m, Dropout) and m.p]
+        self._answers: dict[tuple[object, ...], Any] = {}
+        processors = (x for x in self.ask(attributes, "processor") if hasattr(x, "__dict__"))
+        self._holders = [*self.modules, *processors]
+        self._state, self.writes = self._stamp()
 
-    def drawing(self) -> tuple[bool, bool]:
-        """Whether any module is in training mode, and whether any dropout is."""
-        return any(self._modes), bool(self._dropout)
+    def is_current(self) -> bool:
+        """Whether nothing but tensors' values has changed. Brings `writes` up to date.
 
-    def hook_count(self) -> int:
-        """Of those that may be handed sharded tensors, which the model's own are not."""
-        return sum(map(forward_hooks_on, self.modules[1:]))
+        Attributes count to one level of containers, and other objects by identity.
+        """
+        state, self.writes = self._stamp()
+        return state == self._state
 
-    def settings(self) -> dict[str, str]:
-        tables = map(own_parameters, self.modules if torch.is_grad_enabled() else ())
-        weights = chain.from_iterable(map(dict.values, tables))
-        flags = {
-            "training mode": self._modes,
-            "gradient checkpointing": [
-                bool(x.get("gradient_checkpointing")) for x in self._attributes
-            ],
-            "which parameters train": [p.requires_grad for p in weights if p is not None],
-        }
-        texts = {k: f"{sum(x)} of {len(x)} (pattern {hash(tuple(x)):x})" for k, x in flags.items()}
-        texts["dropout"] = _summary(self._dropout)
-        adapted = [x for x in self._attributes if "_disable_adapters" in x]
-        for name, attribute in _ADAPTER_STATE.items():
-            texts[name] = _summary([layer.get(attribute) for layer in adapted])
-        return texts
+    def ask(self, question: Callable[..., Answer], *arguments: object) -> Answer:
+        """`question(modules, *arguments)`, which must read only what `is_current` covers."""
+        key = question, *arguments
+        if key not in self._answers:
+            self._answers[key] = question(self.modules, *arguments)
+        return cast(Answer, self._answers[key])
+
+    def _stamp(self) -> tuple[object, object]:
+        stamp = backend.native("stamp")
+        return (object(), object()) if stamp is None else stamp(self._holders)
+
+
+def attributes(modules: list[nn.Module], name: str) -> list[Any]:
+    return [x for module in modules if (x := vars(module).get(name)) is not None]
+
+
+def may_draw(modules: list[nn.Module]) -> tuple[bool, bool]:
+    """Whether any module is in training mode, and whether any dropout is."""
+    return any(module.training for module in modules), bool(_dropout(modules))
+
+
+def hook_count(modules: list[nn.Module]) -> int:
+    """Of those that may be handed sharded tensors, which the model's own are not."""
+    return sum(map(forward_hooks_on, modules[1:]))
+
+
+def settings(modules: list[nn.Module], has_gradients: bool) -> dict[str, str]:
+    tables = list(map(vars, modules))
+    weights = chain.from_iterable(map(dict.values, map(own_parameters, modules)))
+    flags = {
+        "training mode": [module.training for module in modules],
+        "gradient checkpointing": [bool(x.get("gradient_checkpointing")) for x in tables],
+        "which parameters train": [
+            p.requires_grad for p in (weights if has_gradients else ()) if p is not None
+        ],
+    }
+    texts = {k: f"{sum(x)} of {len(x)} (pattern {hash(tuple(x)):x})" for k, x in flags.items()}
+    texts["dropout"] = _summary(_dropout(modules))
+    adapted = [x for x in tables if "_disable_adapters" in x]
+    for name, attribute in _ADAPTER_STATE.items():
+        texts[name] = _summary([layer.get(attribute) for layer in adapted])
+    return texts
 
 
 def settings_of(model: nn.Module) -> dict[str, str]:
-    return Survey(model).settings()
+    return settings(modules_of(model), torch.is_grad_enabled())
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
@@ -67,6 +98,10 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 modules.append(child)
     return modules
+
+
+def _dropout(modules: list[nn.Module]) -> list[float]:
+    return [m.p for m in modules if m.training and isinstance(m, Dropout) and m.p]
 
 
 def _summary(values: list[Any]) -> str:

@@ -7,6 +7,7 @@ from itertools import chain
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from seqweave.integrations.settings import Survey
 from seqweave.sharded import SequenceGroup
 from seqweave.sharded.ranks import averaged
 from seqweave.torch_private import gradient_hooks, own_parameters
@@ -18,10 +19,9 @@ class WeightHooks:
     def __init__(self) -> None:
         self._handles: dict[int, RemovableHandle] = {}  # by the weight's id
 
-    def find(self, modules: Iterable[nn.Module]) -> dict[int, Tensor]:
+    def find(self, survey: Survey) -> dict[int, Tensor]:
         """The weights that have the user's hooks, by their place in the model."""
-        weights = enumerate(chain.from_iterable(map(dict.values, map(own_parameters, modules))))
-        hooked = {at: x for at, x in weights if type(x) is nn.Parameter and gradient_hooks(x)}
+        hooked = survey.ask(_hooked)
         for key in self._handles.keys() & map(id, hooked.values()):
             self._handles.pop(key).remove()
         return {
@@ -40,6 +40,11 @@ class WeightHooks:
     def remove(self) -> None:
         while self._handles:
             self._handles.popitem()[1].remove()
+
+
+def _hooked(modules: list[nn.Module]) -> dict[int, Tensor]:
+    weights = enumerate(chain.from_iterable(map(dict.values, map(own_parameters, modules))))
+    return {at: x for at, x in weights if type(x) is nn.Parameter and gradient_hooks(x)}
 
 
 def _is_ours(hook: object) -> bool:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -20,8 +21,9 @@ from torch.distributed import ProcessGroup
 from seqweave.collectives import broadcast
 from seqweave.compiling import between_graphs
 from seqweave.integrations.constants import Constants, names_of, stamps
-from seqweave.integrations.fingerprint import fingerprints, number_of
-from seqweave.integrations.samples import WHOLE, digest_later, sample, total
+from seqweave.integrations.fingerprint import GENERATORS, fingerprints, number_of
+from seqweave.integrations.samples import WHOLE, Samples, is_sampled_in_place, sample, total
+from seqweave.integrations.settings import Survey
 from seqweave.ranks.agreement import share
 from seqweave.torch_private import (
     SHARD_MARKS,
@@ -32,6 +34,7 @@ from seqweave.torch_private import (
     without_dispatch_modes,
     writes_to,
 )
+from seqweave_ops import backend
 
 _PLAIN = Tensor, nn.Parameter
 
@@ -44,38 +47,63 @@ class Weights:
         self._totals: dict[tuple[int, int | None], Tensor] = {}  # by identity and count of writes
         self._harmless: Sequence[int] | None = None  # the digests that were last accepted
         self._constants, self._stamps = Constants(), stamps({})
+        self._seen: object = None
+        self._kept: tuple[Samples, int] | None = None  # while nothing is seen to change
 
-    def digest(self, modules: list[nn.Module]) -> Callable[[], int]:
+    def digest(self, survey: Survey) -> Callable[[], int]:
         """Call the result after any other wait for the device, and it adds none."""
+        is_unchanged = self._seen == (ref(survey), survey.writes)
+        self._seen = ref(survey), survey.writes
+        with _reading():
+            if is_unchanged and self._kept is not None:
+                samples, number = self._kept
+            else:
+                samples, number = self._read(survey, may_keep=is_unchanged)
+            read = samples.digest_later()
+        return lambda: read() ^ number
+
+    def _read(self, survey: Survey, may_keep: bool) -> tuple[Samples, int]:
+        modules, self._kept = survey.modules, None
         constants = self._constants.read(modules)
         self._stamps = stamps(constants)
         tables = chain(map(own_parameters, modules), map(own_buffers, modules))
-        tensors: list[Any] = list(chain.from_iterable(map(dict.values, tables)))
+        tensors = [x for x in chain.from_iterable(map(dict.values, tables)) if x is not None]
         tensors += [x for x in constants.values() if type(x) is Tensor]
-        plain = [x if type(x) is float else _text(x) for x in constants.values()]
-        with _reading():
-            dense = [] if _has_stand_ins(modules) else list(self._at_hand(tensors))
-            large = {(id(x), writes_to(x)): x for x in dense if x.numel() > WHOLE}
-            known = self._totals
-            self._totals = {
-                key: known[key] if key in known else total(x) for key, x in large.items()
-            }
-            read = digest_later([*dense, *self._totals.values()])
-        return lambda: read() ^ number_of(plain)
+        number = number_of([x if type(x) is float else _text(x) for x in constants.values()])
+        has_stand_ins = _has_stand_ins(modules)
+        dense = [] if has_stand_ins else list(self._at_hand(tensors))
+        large = {(id(x), writes_to(x)): x for x in dense if x.numel() > WHOLE}
+        known = self._totals
+        self._totals = {key: known[key] if key in known else total(x) for key, x in large.items()}
+        # The survey must vouch for all the memory that kept samples read.
+        may_keep = (
+            may_keep
+            and not has_stand_ins
+            and not any(isinstance(x, GENERATORS) for x in constants.values())
+            and all(type(x) in _PLAIN for x in tensors)
+            and {*map(id, dense)} <= {*map(id, tensors)}
+            and all(map(is_sampled_in_place, dense))
+        )
+        keep = backend.native("borrowed_view") if may_keep else None
+        reading = Samples([*dense, *self._totals.values()], keep), number
+        self._kept = reading if keep else None
+        return reading
 
     def settle(self, digests: Sequence[int], model: nn.Module, operation: str) -> None:
         """Raise on every rank if the ranks' `digests` differ for a reason that matters."""
         if len(set(digests)) > 1:
-            self._totals = {}  # A write that only some ranks counted has left the others' behind.
+            # A write that only some ranks counted has left the others' totals behind.
+            self._totals, self._kept = {}, None
             if not all(share(self._group, digests == self._harmless)):
                 self._compare(model, operation)
         self._harmless = digests
 
     @between_graphs
-    def after_forward(self, modules: list[nn.Module]) -> None:
-        now = stamps(self._constants.read(modules))
+    def after_forward(self) -> None:
+        now = stamps(self._constants.again())
         if now != self._stamps:
             self._constants.keep({key for key, x in now.items() if self._stamps.get(key, x) == x})
+            self._kept = None
 
     def _compare(self, model: nn.Module, operation: str) -> None:
         weights = dict(model.named_parameters(remove_duplicate=False))

@@ -24,7 +24,7 @@ _OWN = words(
     "__dir__ is_same_size _is_zerotensor _has_symbolic_sizes_strides _cdata __delete__ dim_order"
 )
 PLAIN_METHODS = frozenset(
-    getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous")
+    getattr(Tensor, name) for name in words("size dim numel stride is_contiguous is_floating_point")
 )
 
 

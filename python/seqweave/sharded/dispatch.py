@@ -40,7 +40,7 @@ _FOR_REPLAY = Sharded, WholeView, KEYS, PLAIN_METHODS, linked, as_alias, dense
 
 @only_inlined()
 def _function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    replay = getattr(backend.transport(), "replay", None)
+    replay = backend.native("replay")
     if replay is None:
         return _by_rule(func, types, args, kwargs or {})
     return replay(_FOR_REPLAY, _without_recipe, func, types, args, kwargs)
@@ -67,7 +67,7 @@ def as_operator(rule: Callable[..., Any]) -> Callable[..., Any]:
         return _recorded(partial(rule, *args, **kwargs), func, keyed)
 
     def operator(*args: Any, **kwargs: Any) -> Any:
-        replay = getattr(backend.transport(), "replay", None)
+        replay = backend.native("replay")
         if replay is None:
             return rule(*args, **kwargs)
         return replay(_FOR_REPLAY, without_recipe, rule, (), args, kwargs)

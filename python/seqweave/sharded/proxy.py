@@ -42,6 +42,7 @@ class Proxy(Tensor):
     ndim = property(attrgetter("rows.ndim"))  # type: ignore[assignment]
     dtype = property(attrgetter("rows.dtype"))  # type: ignore[assignment]
     device = property(attrgetter("rows.device"))  # type: ignore[assignment]
+    is_nested = property(attrgetter("rows.is_nested"))  # type: ignore[assignment]
 
 
 class Sharded(Proxy):

@@ -54,7 +54,7 @@ class SequenceGroup:
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
         """Around a model's forward."""
-        between_graphs(self.enter)(module)
+        _enter(self, module)
         try:
             yield
         except ValueError as error:
@@ -65,7 +65,7 @@ class SequenceGroup:
                 "tokens. Register it on every rank"
             ) from None
         finally:
-            between_graphs(self.leave)()
+            _leave(self)
 
     def before_backward(self, *_: object) -> None:
         """A forward computes with the gradients that it takes, so they must be one process's."""
@@ -80,6 +80,9 @@ class SequenceGroup:
 
     def __deepcopy__(self, memo: object) -> "SequenceGroup":
         return SequenceGroup(self.group, self.check, self.options)
+
+
+_enter, _leave = between_graphs(SequenceGroup.enter), between_graphs(SequenceGroup.leave)
 
 
 class Cut(NamedTuple):

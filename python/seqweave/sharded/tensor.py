@@ -93,9 +93,12 @@ def fitted(x: Any, dim: int, cut: Cut) -> Any:
         )
     if not isinstance(x, Proxy) and _may_be_averaged(x):
         return step(shared, x, ranks, Cut(dim, cut.runs, ranks))
-    if len(spans := runs.spans(cut.runs, ranks.rank)) == 1:
-        return step(Tensor.narrow, gathered(x), dim, *spans[0])
-    return step(own, gathered(x), dim, cut.runs, ranks.rank)
+    x, spans = gathered(x), runs.spans(cut.runs, ranks.rank)
+    if len(spans) == 1:
+        return step(Tensor.narrow, x, dim, *spans[0])
+    if len(spans) == 2 and not x.requires_grad:  # RoPE's tables for text and tokens
+        return step(torch.cat, [step(Tensor.narrow, x, dim, *span) for span in spans], dim)
+    return step(own, x, dim, cut.runs, ranks.rank)
 
 
 def whole(x: Any) -> Any:

@@ -33,7 +33,7 @@ from seqweave.integrations.diffusers.pending import Pending
 from seqweave.integrations.diffusers.private import execution_device
 from seqweave.integrations.fingerprint import fingerprints, number_of
 from seqweave.integrations.installed import unwrap
-from seqweave.integrations.settings import Survey, settings_of
+from seqweave.integrations.settings import hook_count, modules_of, settings_of
 from seqweave.plan.rows import shard_sizes
 from seqweave.ranks.agreement import agree, share
 from seqweave.ranks.failures import guard
@@ -135,7 +135,7 @@ class Guidance:
     def _identify(self, denoiser: "_Diversion") -> None:
         """Wherever the user may have given it other code, of which nothing is known."""
         group, model = self._split.group, denoiser.model
-        code = share(group, number_of(Survey(model).hook_count(), denoiser.writes.code()))
+        code = share(group, number_of(hook_count(modules_of(model)), denoiser.writes.code()))
         if (identity := (denoiser.name, type(model), *code)) != denoiser.identity:
             denoiser.identity = identity
             denoiser.doubt = max(share(group, self._first_doubts.get(identity, _FIRST_DOUBT)))

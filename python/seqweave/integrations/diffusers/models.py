@@ -9,11 +9,11 @@ from torch import nn
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.backends import route_backends
 from seqweave.integrations.diffusers.plans import PLANS
-from seqweave.integrations.diffusers.private import backend_set_on, hook_registry
+from seqweave.integrations.diffusers.private import HOOK_REGISTRY, backend_set_on, hook_registry
 from seqweave.integrations.general.model import split_module
 from seqweave.integrations.general.plan import Plan
 from seqweave.integrations.installed import is_a
-from seqweave.integrations.settings import modules_of
+from seqweave.integrations.settings import Survey, attributes
 
 _CONTEXT_PARALLEL = "ContextParallelSplitHook", "ContextParallelGatherHook"
 _OFFLOADING = "GroupOffloadingHook", "LazyPrefetchGroupOffloadingHook", "LayerExecutionTrackerHook"
@@ -38,19 +38,17 @@ def _is_diffusers(kind: type) -> bool:
     return getattr(sys.modules.get("diffusers"), kind.__name__, None) is kind
 
 
-def _settings(model: nn.Module) -> dict[str, Any]:
+def _settings(survey: Survey) -> dict[str, Any]:
     """Processors, and hooks such as step caches: they decide which exchanges take place."""
-    processors = set()
+    kinds = {(type(x), backend_set_on(x)) for x in survey.ask(attributes, "processor")}
+    processors = sorted({f"{kind.__name__} on {backend}" for kind, backend in kinds})
     hooks: dict[str, Any] = {}
-    for module in modules_of(model):
-        if (processor := vars(module).get("processor")) is not None:
-            backend = backend_set_on(processor)
-            processors.add(f"{type(processor).__name__} on {backend}")
-        for hook in diffusers_hooks(module):
+    for registry in survey.ask(attributes, HOOK_REGISTRY):
+        for hook in registry.hooks.values():
             if any(is_a(hook, "diffusers.hooks.context_parallel", x) for x in _CONTEXT_PARALLEL):
                 raise ValueError(
                     "diffusers' own context parallelism is on: use only one of the two"
                 )
             if not any(is_a(hook, "diffusers.hooks.group_offloading", x) for x in _OFFLOADING):
                 hooks.setdefault(type(hook).__name__, vars(hook))
-    return {"processors": ", ".join(sorted(processors)), "hooks": hooks}
+    return {"processors": ", ".join(processors), "hooks": hooks}

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 INTERRUPT = "_interrupt"  # the flag on a pipeline that ends its loop
+HOOK_REGISTRY = "_diffusers_hook"  # on a module
 
 
 def execution_device(pipeline: Any) -> torch.device:
@@ -14,7 +15,7 @@ def execution_device(pipeline: Any) -> torch.device:
 
 
 def hook_registry(module: nn.Module) -> Any:
-    return vars(module).get("_diffusers_hook")
+    return vars(module).get(HOOK_REGISTRY)
 
 
 def is_stateful(hook: Any) -> bool:

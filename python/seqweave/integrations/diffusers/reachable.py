@@ -27,7 +27,7 @@ import torch
 from torch import Tensor, nn
 
 from seqweave.integrations.fingerprint import GENERATORS, fingerprints, number_of
-from seqweave.integrations.samples import digest_later
+from seqweave.integrations.samples import Samples
 from seqweave.torch_private import (
     code_around_modules,
     own_parameters,
@@ -75,7 +75,7 @@ class Reachable:
 
     def read(self) -> Reading:
         with torch.no_grad():
-            return Reading([read() for read in self._readers], digest_later(self._sampled))
+            return Reading([read() for read in self._readers], Samples(self._sampled).digest_later())
 
     def change(self, before: Reading, after: Reading) -> str | None:
         """Where something has changed, if anywhere."""

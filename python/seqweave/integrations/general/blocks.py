@@ -36,12 +36,11 @@ def blocks_of(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
 
 
 def main_argument(arguments: Mapping[str, Any]) -> str | None:
-    names = [
-        name
-        for name, x in arguments.items()
-        if isinstance(x, Tensor) and x.dim() >= 2 and x.is_floating_point() and not x.is_nested
-    ]
-    return "hidden_states" if "hidden_states" in names else names[0] if names else None
+    for name in "hidden_states", *arguments:
+        x = arguments.get(name)
+        if isinstance(x, Tensor) and x.ndim >= 2 and x.dtype.is_floating_point and not x.is_nested:
+            return name
+    return None
 
 
 def has_channels_first(block: nn.Module) -> bool:

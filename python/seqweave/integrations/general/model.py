@@ -24,11 +24,12 @@ from seqweave.integrations.general.plan import Call, Plan
 from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments, Patch, Watch, find
+from seqweave.integrations.settings import Survey
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.history import shared
 from seqweave.torch_private import tree_leaves, tree_map, uncompiled
 
-Settings = Callable[[nn.Module], Mapping[str, Any]]  # that a library adds to what ranks compare
+Settings = Callable[[Survey], Mapping[str, Any]]  # that a library adds to what ranks compare
 
 _CODING = "encode", "decode", "tiled_encode", "tiled_decode"
 
@@ -87,16 +88,14 @@ class _Parts:
     @contextmanager
     def running(self, operation: str, prepare: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
         """`prepare` gives the inputs to agree on."""
-        inputs, error = {}, None
+        inputs, error, survey = {}, None, None
         try:
-            self.watch.refresh()
-            inputs = {
-                **(self._settings(self.model) if self._settings and self.split.check else {}),
-                **prepare(),
-            }
+            given = prepare()
+            survey = self.watch.refresh()  # No code of the user's may run between this and its use.
+            inputs = {**(self._settings(survey) if self._settings and self.split.check else {}), **given}
         except Exception as failure:  # The other ranks must hear of it, whatever it is.
             error = str(failure) if isinstance(failure, ValueError) else repr(failure)
-        with self.split.forward(operation, inputs, self.model, error):
+        with self.split.forward(operation, inputs, self.model, error, survey):
             self.visit.depth += 1
             try:
                 yield
