@@ -20,7 +20,7 @@ from seqweave.sharded.history import dense, gathered, linked
 from seqweave.sharded.names import as_function, in_usual_words, may_view, name_of, takes
 from seqweave.sharded.pointwise import pointwise
 from seqweave.sharded.proxy import KEYS, Proxy, Sharded, WholeView
-from seqweave.sharded.tensor import RULES, Rule
+from seqweave.sharded.tensor import RULES, Rule, cut_evenly
 from seqweave.sharded.views import VIEWS, gathered_view
 from seqweave.torch_private import (
     HigherOrderOperator,
@@ -144,6 +144,12 @@ def _on_rows(func: Any, operands: list[Tensor], args: Any, kwargs: dict[str, Any
 
 def _on_whole_views(func: Any, operands: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
     """For an operator with a rule, which so gives no view but perhaps its operand."""
+    is_image = args and isinstance(args[0], WholeView) and args[0].origin is not None
+    if is_image and name_of(func)[0] in ("conv2d", "conv3d"):
+        image = cut_evenly(args[0], -2, args[0].form.ranks)  # Tokens were gathered to make it.
+        if isinstance(image, Sharded):
+            recipes.discard()
+            return func(image, *args[1:], **kwargs)
     first = gathered(operands[0])
     args, kwargs = tree_map_only(
         Tensor, lambda x: first if x is operands[0] else gathered(x), (args, kwargs)

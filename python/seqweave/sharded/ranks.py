@@ -121,6 +121,8 @@ def once(rows: Tensor, dim: int, cut: Cut) -> tuple[Tensor, Runs]:
 
 def joined(rows: Tensor, cut: Cut) -> Tensor:
     """The whole, contiguous and with the same bits on every rank."""
+    if rows.dtype == torch.complex32:  # Torch cannot add up its gradients.
+        return torch.view_as_complex(joined(torch.view_as_real(rows), cut))
     ranks = cut.ranks
     rows, held = once(rows, cut.dim, cut)
     owners = [owner for _, owner in held]

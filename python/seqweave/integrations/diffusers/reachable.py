@@ -75,7 +75,9 @@ class Reachable:
 
     def read(self) -> Reading:
         with torch.no_grad():
-            return Reading([read() for read in self._readers], Samples(self._sampled).digest_later())
+            return Reading(
+                [read() for read in self._readers], Samples(self._sampled).digest_later()
+            )
 
     def change(self, before: Reading, after: Reading) -> str | None:
         """Where something has changed, if anywhere."""

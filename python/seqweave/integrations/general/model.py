@@ -92,7 +92,10 @@ class _Parts:
         try:
             given = prepare()
             survey = self.watch.refresh()  # No code of the user's may run between this and its use.
-            inputs = {**(self._settings(survey) if self._settings and self.split.check else {}), **given}
+            inputs = {
+                **(self._settings(survey) if self._settings and self.split.check else {}),
+                **given,
+            }
         except Exception as failure:  # The other ranks must hear of it, whatever it is.
             error = str(failure) if isinstance(failure, ValueError) else repr(failure)
         with self.split.forward(operation, inputs, self.model, error, survey):

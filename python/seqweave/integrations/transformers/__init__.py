@@ -2,7 +2,7 @@
 
     Head         labels, loss and logits_to_keep of a model with a language-model head
     Decoder      whole inputs in, this rank's tokens through the embedding and the layers
-    Route        which of the decoder's code runs on plain rows, by a survey and a rehearsal
+    Route        which of the decoder's code runs on plain rows, by its origin and a rehearsal
     Border       the edges round foreign code, such as a hook, which is handed sharded tensors
     Fallback     the general route, for a model that cannot run on plain rows at all
     TokenLayout  which rank holds which tokens of one batch

@@ -20,7 +20,7 @@ from seqweave.integrations.transformers.bounds import Bound
 from seqweave.integrations.transformers.decoder import Decoder, HeadRequest
 from seqweave.integrations.transformers.forms import converted
 from seqweave.integrations.transformers.layout import TokenLayout
-from seqweave.integrations.transformers.origin import Origins, survey_head
+from seqweave.integrations.transformers.origin import Origins, origins_of_head
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -109,7 +109,7 @@ class Head(Forward):
     @uncompiled
     def _look(self) -> dict[str, str]:
         """Gives what the ranks must agree on."""
-        self._found = survey_head(self.module, self.original, self._decoder.module)
+        self._found = origins_of_head(self.module, self.original, self._decoder.module)
         has_any = self._found.foreign or self._found.hooked
         return {
             "hooks or added code outside the layers": "some" if has_any else "none",

@@ -41,7 +41,7 @@ class Origins(NamedTuple):
     hooked: set[nn.Module]  # those with foreign hooks
 
 
-def survey(
+def origins_of(
     root: nn.Module, forward: object, is_leaf: Callable[[nn.Module], bool] | None = None
 ) -> Origins:
     """Of `root`, for which `forward` will run."""
@@ -81,9 +81,9 @@ def survey(
     return found
 
 
-def survey_head(model: Any, forward: object, decoder: nn.Module) -> Origins:
+def origins_of_head(model: Any, forward: object, decoder: nn.Module) -> Origins:
     """Of all that lies between the decoder's output and the loss. Towers beside it do not."""
-    found = survey(model, forward, partial(_is_beside, decoder))
+    found = origins_of(model, forward, partial(_is_beside, decoder))
     if loss := foreign_code(vars(model).get(LOSS_FUNCTION)):
         found.foreign[model] = loss
     found.parts.append(vars(model).get(LOSS_FUNCTION))

@@ -15,7 +15,7 @@ from seqweave.integrations.transformers.fallback import Fallback, Notices
 from seqweave.integrations.transformers.indexed import IndexedForward
 from seqweave.integrations.transformers.masks import MaskMaker
 from seqweave.integrations.transformers.mixers import MixerForward
-from seqweave.integrations.transformers.origin import Origins, foreign_code, survey
+from seqweave.integrations.transformers.origin import Origins, foreign_code, origins_of
 from seqweave.integrations.transformers.private import IMPLEMENTATION
 from seqweave.integrations.transformers.rehearsal import Rehearsal, Run, Traits, rehearse_decoder
 from seqweave.integrations.transformers.rerouting import source_of
@@ -43,10 +43,10 @@ class Route:
 
     @uncompiled
     def look(self) -> dict[str, str]:
-        """Origins the decoder. Gives what the ranks must agree on, since it shapes exchanges."""
+        """Finds the foreign code. Gives what the ranks must agree on, since it shapes exchanges."""
         if self.obstacle is not None:
             return {}
-        self._found = survey(self._decoder, self._forward)
+        self._found = origins_of(self._decoder, self._forward)
         self._hooks_made = RemovableHandle.next_id
         opened = set(self._found.foreign)
         if self._found.hooked and self._rehearsal.is_of(self._found.parts):

@@ -19,7 +19,7 @@ from seqweave.integrations.transformers.head import (
     cut_by_tokens,
     head_of,
 )
-from seqweave.integrations.transformers.origin import survey_head
+from seqweave.integrations.transformers.origin import origins_of_head
 from seqweave.integrations.transformers.patch import Inputs, is_unsplit, shadowing, unsplit
 from seqweave.randomness import rank_stream
 from seqweave.sharded import whole
@@ -84,7 +84,9 @@ class _Scorer:
             inputs["scoring"] = scoring
         else:
             check_targets(labels, inputs)
-            found = survey_head(model, self._forward, find_decoder(model) or model.get_decoder())
+            found = origins_of_head(
+                model, self._forward, find_decoder(model) or model.get_decoder()
+            )
             if found.foreign or found.hooked:  # Such code may count the tokens that it is given.
                 return self._of_logits(self._forward(**inputs | self._keywords).logits, labels)
         backbone, output, first_logits = self._run_layers(inputs)
