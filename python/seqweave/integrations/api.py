@@ -26,6 +26,7 @@ def parallelize(
     wire_dtype: torch.dtype | None = None,
     check: bool = True,
     plan: Plan | None = None,
+    keep_attention: bool = True,
 ) -> Model:
     """Split `model`'s sequence over `group`, in place, and return `model`.
 
@@ -43,6 +44,8 @@ def parallelize(
         check: compare the ranks' inputs once per forward. That waits for the device, so turn it
             off to capture a CUDA graph.
         plan: hints on where to cut the tokens. No model needs one.
+        keep_attention: a checkpointed layer also keeps its attention's output, so that attention
+            runs once. False halves what each layer keeps, and runs attention again in backward.
     """
     for library in TESTED:
         warn_if_untested(library)
@@ -51,7 +54,14 @@ def parallelize(
     process_group = resolve(group) if mesh is None else mesh.whole
     if process_group is None:
         return unparallelize(model)
-    split = Split(process_group, kernel=kernel, chunks=chunks, wire_dtype=wire_dtype, check=check)
+    split = Split(
+        process_group,
+        kernel=kernel,
+        chunks=chunks,
+        wire_dtype=wire_dtype,
+        check=check,
+        keep_attention=keep_attention,
+    )
     apply(inner, split, _installer(inner, plan, mesh))
     return model
 

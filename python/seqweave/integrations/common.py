@@ -63,6 +63,7 @@ class Split:
         chunks: int | str | Pipeline = "auto",
         wire_dtype: torch.dtype | None = None,
         check: bool = True,
+        keep_attention: bool = True,
     ) -> None:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
@@ -71,7 +72,7 @@ class Split:
             "chunks": chunks,
             "wire_dtype": wire_dtype,
         }
-        self.check = check
+        self.check, self.keep_attention = check, keep_attention
         self.ranks = SequenceGroup(group, check, self.options)
         self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
         self._surveys: dict[int, Survey] = {}
@@ -79,9 +80,14 @@ class Split:
         self._undo: list[Callable[[], object]] = []
         self._weight_hooks = WeightHooks()
 
+    def like(self, group: ProcessGroup, **options: Any) -> "Split":
+        """A new one with these settings, but for `options`."""
+        settings = {"check": self.check, "keep_attention": self.keep_attention}
+        return Split(group, **self.options | settings | options)
+
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
-        branch = Split(self.group, check=self.check, **self.options | options)
+        branch = self.like(self.group, **options)
         if not options:
             branch.ranks = self.ranks
         self.on_undo(branch.undo)
@@ -211,6 +217,7 @@ class Split:
         of which those that are still on the device are read after that wait.
         """
         modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
+        modes["keep_attention"] = self.keep_attention
         try:
             fields = fingerprints({**modes, **self.options, **inputs})
         except (RuntimeError, TypeError) as failure:
@@ -253,7 +260,7 @@ class Split:
             self._undo.pop()()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
-        twin = memo[id(self)] = Split(self.group, check=self.check, **self.options)
+        twin = memo[id(self)] = self.like(self.group)
         twin.ranks = copy.deepcopy(self.ranks, memo)
         twin._undo = copy.deepcopy(self._undo, memo)
         return twin

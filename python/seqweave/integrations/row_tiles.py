@@ -1,11 +1,24 @@
 """Work that treats each token by itself runs on a tile of rows at a time, to bound its memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
 
+from seqweave.integrations.settings import modules_of
 from seqweave.plan.rows import consecutive, shard_sizes
+from seqweave.randomness import next_seed, seeded_stream
 from seqweave.tensors import at_least_fp32
+from seqweave.torch_private import SHARD_MARKS, gradient_hooks
+
+MOST_ROWS = 32768  # in a tile of a layer, over all samples. Much smaller ones are slow on a GPU.
+
+# From a tile and its part of each input to the results. All have their rows in dimension 1.
+Run = Callable[[range, list[Tensor]], Sequence[Tensor]]
 
 
 def tiles_of(rows: int, most: int) -> list[range]:
@@ -30,3 +43,132 @@ class GradientSums:
     def totals(self) -> list[Tensor | None]:
         """Each in at least fp32, which autograd casts to its weight's dtype."""
         return self._sums
+
+
+def needs_tiles(batch: int, rows: int) -> bool:
+    return batch * rows > MOST_ROWS and rows > 1
+
+
+def obstacle_in(module: nn.Module) -> str | None:
+    """Ranks have different counts of tiles, so nothing in one may be a collective."""
+    for weight in module.parameters():
+        if hasattr(weight, "device_mesh") or not SHARD_MARKS.isdisjoint(vars(weight)):
+            return "its weights are sharded while it runs"
+        if gradient_hooks(weight):
+            return "a weight has a hook on its gradient"
+    if any(isinstance(x, ProcessGroup) for m in modules_of(module) for x in vars(m).values()):
+        return "a part of it has a process group"
+    return None
+
+
+class RowTiles:
+    """Runs a module's code by tiles, and again in backward. A tile draws alike in every run."""
+
+    def __init__(self, module: nn.Module, like: Tensor) -> None:
+        """`like` is [B, rows, ...]."""
+        self._rows, self._device = like.shape[1], like.device.type
+        self._tiles = tiles_of(self._rows, MOST_ROWS // len(like))
+        self._weights = [x for x in module.parameters() if x.requires_grad]
+        self._seed = next_seed()
+        self._dtype = torch.get_autocast_dtype(self._device)
+        self._autocasts = torch.is_autocast_enabled(self._device)
+
+    def apply(
+        self, run: Run, inputs: Sequence[Tensor], blank: Sequence[Tensor] | None = None
+    ) -> tuple[Tensor, ...]:
+        """`run` on all rows. An input of another length in dimension 1 goes whole to each tile.
+
+        blank: some rows of the results. Then they are not worked out, and are good only for their
+        backward.
+        """
+        results: tuple[Tensor, ...] = _InTiles.apply(
+            self, run, blank, len(inputs), *inputs, *self._weights
+        )
+        return results
+
+    @contextmanager
+    def of(self, tile: range) -> Iterator[None]:
+        # A cached cast of a weight may be from a run with no gradients.
+        with (
+            torch.autocast(self._device, self._dtype, self._autocasts, cache_enabled=False),
+            seeded_stream(self._seed + tile.start),
+        ):
+            yield
+
+    def part(self, x: Tensor, tile: range) -> Tensor:
+        return x.narrow(1, tile.start, len(tile)) if self._has_rows(x) else x
+
+    def _has_rows(self, x: Tensor) -> bool:
+        return x.dim() > 1 and x.shape[1] == self._rows
+
+    def _room_for(self, x: Tensor) -> tuple[int, ...]:
+        return len(x), self._rows, *x.shape[2:]
+
+    def forward(
+        self, run: Run, inputs: Sequence[Tensor], blank: Sequence[Tensor] | None
+    ) -> tuple[Tensor, ...]:
+        if blank is not None:
+            return tuple(x.new_zeros(()).expand(self._room_for(x)).detach() for x in blank)
+        results: list[Tensor] = []
+        for tile in self._tiles:
+            with self.of(tile):
+                parts = run(tile, [self.part(x, tile) for x in inputs])
+            results = results or [x.new_empty(self._room_for(x)) for x in parts]
+            for result, part in zip(results, parts, strict=True):
+                self.part(result, tile).copy_(part)
+            del parts, part
+        return tuple(results)
+
+    def backward(
+        self, run: Run, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]
+    ) -> list[Tensor | None]:
+        """Of the inputs, then of the weights."""
+        found: list[Tensor | None] = [None] * len(inputs)
+        sums = GradientSums([*inputs, *self._weights])
+
+        def differentiate(tile: range) -> None:
+            given = zip(inputs, needs, strict=True)
+            parts = [self.part(x, tile).detach().requires_grad_(need) for x, need in given]
+            with torch.enable_grad(), self.of(tile):
+                pairs = zip(run(tile, parts), grads, strict=True)
+            used = [(x, self.part(g, tile)) for x, g in pairs if g is not None and x.requires_grad]
+            if not used:
+                return
+            (roots, starts), leaves = zip(*used, strict=True), [*parts, *self._weights]
+            wanted = [x for x in leaves if x.requires_grad]
+            got = iter(torch.autograd.grad(roots, wanted, starts, allow_unused=True))
+            terms = [next(got) if x.requires_grad else None for x in leaves]
+            for index, x in enumerate(inputs):
+                if (term := terms[index]) is not None and self._has_rows(x):
+                    total = found[index] = (
+                        x.new_zeros(x.shape) if found[index] is None else found[index]
+                    )
+                    self.part(total, tile).copy_(term)
+                    terms[index] = None
+            sums.add(terms)
+
+        with torch.random.fork_rng(devices=[]):  # Ranks with more tiles would draw ahead.
+            for tile in self._tiles:
+                differentiate(tile)
+        totals = sums.totals()
+        return [x if y is None else y for x, y in zip(totals, found, strict=False)] + totals[
+            len(found) :
+        ]
+
+
+class _InTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tiles: RowTiles, run: Run, blank: Any, count: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.tiles, ctx.run = tiles, run
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors[:count])
+        return tiles.forward(run, tensors[:count], blank)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        needs = ctx.needs_input_grad[4 : 4 + len(inputs)]
+        return None, None, None, None, *ctx.tiles.backward(ctx.run, inputs, needs, grads)

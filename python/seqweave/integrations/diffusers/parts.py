@@ -42,7 +42,7 @@ class Parts:
 
     def __init__(self, split: Split, lane: ProcessGroup | None, choose: Choose) -> None:
         self._whole, self._choose = split, choose
-        self._lane = split if lane is None else Split(lane, check=split.check, **split.options)
+        self._lane = split if lane is None else split.like(lane)
         if lane is not None:
             split.on_undo(self._lane.undo)
         self._held: list[_Held] = []

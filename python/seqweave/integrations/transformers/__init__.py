@@ -4,6 +4,7 @@
     Decoder      whole inputs in, this rank's tokens through the embedding and the layers
     Route        which of the decoder's code runs on plain rows, by its origin and a rehearsal
     Border       the edges round foreign code, such as a hook, which is handed sharded tensors
+    Checkpoints  the layers' checkpoints, with a TiledLayer inside each if the shard is long
     Fallback     the general route, for a model that cannot run on plain rows at all
     TokenLayout  which rank holds which tokens of one batch
     Generate     generate(), with one random stream for the group, and unsplit if it uses a cache
@@ -21,6 +22,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from seqweave.integrations.common import Split
+from seqweave.integrations.notices import Notices
 from seqweave.integrations.transformers.architecture import (
     find_decoder,
     find_outer_models,
@@ -28,7 +30,7 @@ from seqweave.integrations.transformers.architecture import (
     has_language_head,
 )
 from seqweave.integrations.transformers.decoder import Decoder, Outer
-from seqweave.integrations.transformers.fallback import General, Notices
+from seqweave.integrations.transformers.fallback import General
 from seqweave.integrations.transformers.generation import Generate
 from seqweave.integrations.transformers.head import Head
 from seqweave.integrations.transformers.patch import Whole

@@ -2,10 +2,9 @@
 
 from torch import nn
 
-from seqweave.integrations.transformers.edges import Checkpointer, Edge, ToRows, ToWhole
+from seqweave.integrations.transformers.edges import Edge, ToRows, ToWhole
 from seqweave.integrations.transformers.origin import Origins
 from seqweave.integrations.transformers.patch import StandIn
-from seqweave.integrations.transformers.private import CHECKPOINTERS
 from seqweave.integrations.transformers.rehearsal import Traits
 from seqweave.torch_private import CALL, COMPILED_CALL
 
@@ -67,9 +66,4 @@ def _edges(found: Origins, traits: Traits, opened: set[nn.Module]) -> dict[_Plac
         wanted.setdefault((module, "forward"), ToWhole)
     for module in opened:
         wanted[module, "forward"] = ToWhole
-    foreign = hooked | opened
-    for module in forms.decoder.modules():
-        for name in CHECKPOINTERS:
-            if vars(module).get(name) is not None and not foreign.isdisjoint(module.modules()):
-                wanted[module, name] = Checkpointer
     return wanted

@@ -270,6 +270,7 @@ class Decoder(Forward):
             else:
                 stack.enter_context(holding(self.masks, "given", outlines))
             stack.enter_context(holding(self.masks, "tokens", tokens))
+            stack.enter_context(holding(self.route.checkpoints, "tokens", tokens))
             for part in self._models:
                 stack.enter_context(holding(part, "config", ConfigView(part.config, self.masks)))
             TunedForward.patch(self.module, self.split)

@@ -1,7 +1,6 @@
 """The edges of foreign code, where plain rows become sharded tensors, and the other way round."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +15,8 @@ from seqweave.integrations.transformers.forms import (
     arguments_of,
     converted,
     tensors_in,
+    token_dim,
 )
-from seqweave.integrations.transformers.inputs import TOKEN_DIMS
 from seqweave.integrations.transformers.patch import Inputs, StandIn, is_unsplit
 from seqweave.integrations.transformers.tokens import Tokens
 from seqweave.integrations.transformers.views import (
@@ -25,7 +24,6 @@ from seqweave.integrations.transformers.views import (
     as_rows,
     as_whole,
     current,
-    seeing,
     sees_rows,
 )
 from seqweave.sharded import Sharded, runs, whole
@@ -64,20 +62,13 @@ class Edge(StandIn):
         assert view.rows is not None and self.form is not None
         held, rank = view.rows.runs, view.rows.ranks.rank
         length = runs.held(held, rank) if are_rows else runs.total(held)
-        if (path, x.dim()) in self.form:
-            dim = self.form[path, x.dim()]
-        elif x.dim() < 2:
-            dim = None
-        else:  # an input that no rehearsal has
-            dim = TOKEN_DIMS.get(str(path[0]), 1) % x.dim()
-            dim = dim if x.shape[dim] == length else None
-        if dim is None:
+        if (dim := token_dim(self.form, path, x, length)) is None:
             return None
         if dim == 0:
             held, length = runs.repeated(held, view.batch), length * view.batch
         if x.shape[dim] == length:
             return Cut(dim, held, view.rows.ranks)
-        if x.shape[dim] == 1 or (are_rows and x.shape[dim] == runs.total(held)):
+        if are_rows and x.shape[dim] == runs.total(held):
             return None
         raise _Misfit(
             f"seqweave cannot split {type(self.module).__name__}: its {path[0]} value is "
@@ -166,23 +157,3 @@ class ToRows(Edge):
         except _Misfit:
             return None
         return view if any(cuts) else None
-
-
-class Checkpointer(StandIn):
-    """Gives a checkpoint's rerun the view that its forward had."""
-
-    @uncompiled
-    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_live and current.view is not None:
-            function = partial(
-                _seen_as, [current.view], replace(current.view, look_again=None), function
-            )
-        return self.original(function, *args, **kwargs)
-
-
-def _seen_as(
-    first: list[View], then: View, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """The first run moves the forward's own seed on. Each rerun starts where that one did."""
-    with seeing(first.pop() if first else replace(then)):
-        return function(*args, **kwargs)

@@ -1,6 +1,5 @@
 """The general route, for a model or a part of one that cannot run on plain rows."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,24 +11,6 @@ from seqweave.integrations.general.model import split_module
 from seqweave.integrations.general.plan import Plan
 from seqweave.integrations.transformers.patch import Forward, Inputs, after_unsplit
 from seqweave.torch_private import uncompiled
-
-
-class Notices:
-    """Each is given once for a model."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-
-    @uncompiled
-    def on_sharded_tensors(self, what: str, reason: str) -> None:
-        if what not in self._given:
-            self._given.add(what)
-            warnings.warn(
-                f"seqweave runs {what} on sharded tensors, because {reason}. That is exact, but "
-                "slower, and work that mixes tokens may run whole on every rank. See "
-                "docs/transformers.md",
-                stacklevel=1,
-            )
 
 
 class Fallback:

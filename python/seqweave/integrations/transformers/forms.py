@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments
+from seqweave.integrations.transformers.inputs import TOKEN_DIMS
 from seqweave.integrations.transformers.origin import is_container
 
 OUTPUT = ("return",)
@@ -46,6 +47,17 @@ def tensors_in(value: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
 
     converted(value, note, path)
     return found
+
+
+def token_dim(form: Form, path: Path, x: Tensor, length: int) -> int | None:
+    """None also where it is broadcast. Each sample is to have `length` tokens."""
+    if (path, x.dim()) in form:
+        dim = form[path, x.dim()]
+        return None if dim is None or x.shape[dim] == 1 != length else dim
+    if x.dim() < 2:
+        return None
+    dim = TOKEN_DIMS.get(str(path[0]), 1) % x.dim()  # an input that no rehearsal has
+    return dim if x.shape[dim] == length else None
 
 
 def arguments_of(module: nn.Module) -> Arguments:
@@ -96,6 +108,18 @@ class Forms:
 
     def has_tokens(self, module: nn.Module) -> bool:
         return any(dim is not None for dim in self.of.get(module, {}).values())
+
+    def gives_rows(self, module: nn.Module) -> bool:
+        dims = [dim for (path, _), dim in self.of.get(module, {}).items() if path[:1] == OUTPUT]
+        return bool(dims) and None not in dims
+
+    def is_one_to_one(self, module: nn.Module) -> bool:
+        """Whether it takes one [B, S, width] and gives another."""
+        form = self.of.get(module, {})
+        return [(ndim, dim) for (_, ndim), dim in form.items()] == [(3, 1)] * 2 and (
+            OUTPUT,
+            3,
+        ) in form
 
     def opened(self, foreign: Iterable[nn.Module], hooked: Iterable[nn.Module]) -> set[nn.Module]:
         """`foreign`, and the callers that must run on sharded tensors for want of a form."""

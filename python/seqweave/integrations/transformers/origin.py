@@ -10,12 +10,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from seqweave.integrations.checkpoints import CHECKPOINTERS
 from seqweave.integrations.patching import Patch
-from seqweave.integrations.transformers.private import (
-    CHECKPOINTERS,
-    LOSS_FUNCTION,
-    accelerate_hooks,
-)
+from seqweave.integrations.transformers.private import LOSS_FUNCTION, accelerate_hooks
 from seqweave.integrations.transformers.scans import calls_of
 from seqweave.torch_private import CALL, children_of, gradient_hooks, hook_tables, own_parameters
 

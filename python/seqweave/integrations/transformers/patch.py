@@ -71,6 +71,12 @@ class StandIn:
     def is_outermost(self) -> bool:
         return vars(self.module).get(self.name) is self
 
+    @property
+    def is_in_place(self) -> bool:
+        """Perhaps inside someone else's wrapper."""
+        method: Any = vars(self.module).get(self.name)
+        return inspect.unwrap(method, stop=lambda x: x is self) is self
+
     def remove(self) -> None:
         """Inside someone else's wrapper it stays, and does nothing."""
         self.is_live = False

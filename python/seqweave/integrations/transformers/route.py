@@ -9,9 +9,11 @@ from transformers import AttentionMaskInterface, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from seqweave.integrations.common import Split
+from seqweave.integrations.notices import Notices
 from seqweave.integrations.transformers.architecture import Refusal, obstacle, refuse
 from seqweave.integrations.transformers.border import Border
-from seqweave.integrations.transformers.fallback import Fallback, Notices
+from seqweave.integrations.transformers.checkpointer import Checkpoints
+from seqweave.integrations.transformers.fallback import Fallback
 from seqweave.integrations.transformers.indexed import IndexedForward
 from seqweave.integrations.transformers.masks import MaskMaker
 from seqweave.integrations.transformers.mixers import MixerForward
@@ -39,7 +41,8 @@ class Route:
         self._rehearsal = Rehearsal(decoder, self._rehearse)
         self._found, self._hooks_made = Origins([], {}, set()), 0
         self._models = [x for x in decoder.modules() if isinstance(x, PreTrainedModel)]
-        split.on_undo(self.border.clear)
+        self.checkpoints = Checkpoints(split, self.notices)
+        split.on_undo(self._clear)
 
     @uncompiled
     def look(self) -> dict[str, str]:
@@ -67,7 +70,7 @@ class Route:
             self._draw(traits)
             self.traits = traits
         except Refusal as refusal:
-            self.border.clear()
+            self._clear()
             self.traits, self._masks.is_stock = None, True
             self.fallback.start()
             self.notices.on_sharded_tensors(type(self._decoder).__name__, refusal.reason)
@@ -79,6 +82,10 @@ class Route:
             self._draw(self.traits)
             if also is not None:
                 also()
+
+    def _clear(self) -> None:
+        self.border.clear()
+        self.checkpoints.clear()
 
     def _traits(self, batch: int, in_forward: bool) -> Traits:
         decoder = self._decoder
@@ -118,6 +125,7 @@ class Route:
             kinds = ", ".join(sorted({type(module).__name__ for module in callers}))
             reason = "a hook or added code in there is given rows that are not plainly the tokens"
             self.notices.on_sharded_tensors(kinds, reason)
+        self.checkpoints.renew(traits.forms)
         self.border.draw(self._found, traits, opened)
 
     def _names(self, modules: set[nn.Module]) -> str:
