@@ -45,6 +45,34 @@ def seeded_stream(seed: int, *, always_advance: bool = False) -> Iterator[None]:
         _restore(generators, callers, advance)
 
 
+class Detour:
+    """`seeded_stream`, from inside which a block can go back to the stream that it left."""
+
+    def __init__(self) -> None:
+        self._generators = _generators(will_draw=False)
+        self._left: list[Tensor] = []
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        self._left, has_drawn = _states(self._generators), False
+        try:
+            unused = _seed(self._generators, seed)
+            yield
+            has_drawn = _have_drawn(self._generators, unused)
+        finally:
+            _restore(self._generators, self._left, has_drawn)
+
+    @contextmanager
+    def back(self) -> Iterator[None]:
+        own = _states(self._generators)
+        try:
+            _restore(self._generators, self._left, False)
+            yield
+        finally:
+            self._left = _states(self._generators)
+            _restore(self._generators, own, False)
+
+
 @between_graphs
 def next_seed() -> int:
     """What the global CPU generator would draw next. It stays as it is."""

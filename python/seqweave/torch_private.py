@@ -144,6 +144,10 @@ def is_parameter(x: object) -> bool:
     return isinstance(x.from_functional() if isinstance(x, FunctionalTensor) else x, nn.Parameter)
 
 
+def is_compiled_node(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
 def gradient_hooks(x: Tensor) -> dict[int, Any]:
     """The table itself, in the order in which they run, if there is one."""
     return x._backward_hooks or {}

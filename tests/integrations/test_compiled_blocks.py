@@ -18,6 +18,7 @@ from test_exactness import (
     attended,
     mixed,
     model_of,
+    reenter,
     rerun,
     some_tokens,
 )
@@ -82,6 +83,45 @@ def _program(group, name):
 @pytest.mark.parametrize("name", IN_ONE_GRAPH | WITH_BREAKS)
 def test_a_compiled_block_gets_one_process_result(ranks, name):
     ranks(2).run(_program, name)
+
+
+def _reentrant(group):
+    assert_same_step(group, model_of(IN_ONE_GRAPH["attention"], reenter), compiling(fullgraph=True))
+
+
+def test_a_reentrant_checkpoint_round_compiled_blocks(ranks):
+    ranks(2).run(_reentrant)
+
+
+@torch.compiler.disable
+def _double(x):
+    x.mul_(2)
+
+
+def _view_written_outside(block, x, text):
+    _double(x[..., :4])
+    return x * text.mean()
+
+
+def _base_written_later(block, x, text):
+    heads = x.view(2, -1, 2, 4)
+    torch._dynamo.graph_break()
+    x += 1
+    return heads.flatten(2) * text.mean()
+
+
+def _aliases_at_a_break(group, change):
+    model, reference = sw.parallelize(model_of(change), group), model_of(change)
+    compiling()(model)
+    with torch.no_grad():
+        torch.testing.assert_close(model(some_tokens()), reference(some_tokens()))
+    with pytest.raises(Exception, match="cannot follow in training"):
+        model(some_tokens())
+
+
+@pytest.mark.parametrize("change", [_view_written_outside, _base_written_later])
+def test_a_write_to_aliases_at_a_graph_break_is_exact_or_refused(ranks, change):
+    ranks(2).run(_aliases_at_a_break, change)
 
 
 def _inductor(group):

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd import Function, Variable
+from torch.autograd import Function, Variable, forward_ad
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -185,6 +185,19 @@ def _backward_inside(block, x, text):
     return x @ step
 
 
+def _changed_list(block, x, text):
+    order = [0, 1, 3, 2, 4]
+    y = x.unflatten(-1, (2, 2, 2)).permute(order)
+    order[3], order[4] = order[4], order[3]
+    return y.flatten(2)
+
+
+def _written_by_numpy(block, x, text):
+    y = x.detach().clone()
+    y[:, 1:].numpy()[:, 8] *= 2
+    return x + y
+
+
 def _scripted(x):
     x[:, 0] += 1
     return x.flip(1) * x
@@ -290,6 +303,8 @@ ALIASES = {
         x, t, lambda y: (y[:, :TEXT].mul_(2), function(torch.sin, clip)(y))[1]
     ),
     "a Function's view after a write": _view_after_a_write,
+    "a list of dimensions that changes": _changed_list,
+    "a write by NumPy": _written_by_numpy,
     "a view that a Function changes": _dirty_view,
     "TorchScript's write to a view": lambda b, x, t: (
         torch.jit.script(_scripted)(x[:, 1:]).mean(1, True) + x
@@ -314,6 +329,7 @@ BACKWARDS = {
         x, t, lambda y: attended(function(torch.sin, clip)(y))
     ),
     "one on a weight": lambda b, x, t: F.linear(x, function(torch.sign, clip)(b.text.weight)),
+    "a hook on what a weight becomes": lambda b, x, t: x @ hooked(b.text.weight.tanh(), clip).T,
     "one on a mean": lambda b, x, t: x * function(torch.sin, clip)(x.mean(1, True)),
 }
 INNER_GRADIENTS = {
@@ -439,6 +455,26 @@ def test_a_hook_on_a_weight_gets_one_process_gradient(ranks):
     ranks(2).run(_hooks_on_weights)
 
 
+@torch.no_grad()
+def _freed_weight(group):
+    reference, model = (model_of(lambda b, x, t: x) for _ in range(2))
+    bias = sw.parallelize(model, group).blocks[0].inner.bias
+
+    def load(*_):
+        bias.untyped_storage().resize_(bias.nbytes)
+        bias.copy_(reference.blocks[0].inner.bias)
+
+    model.blocks[0].register_forward_pre_hook(load)
+    for is_freed in False, False, False, True:  # The third follows samples that were kept.
+        if is_freed:
+            bias.untyped_storage().resize_(0)
+        torch.testing.assert_close(model(some_tokens()), reference(some_tokens()))
+
+
+def test_a_weights_memory_may_be_freed_between_forwards(ranks):
+    ranks(2).run(_freed_weight)
+
+
 def _causal(group):
     with gathers() as names:
         sw.parallelize(model_of(BIASES["upper left"]), group)(some_tokens())
@@ -459,6 +495,11 @@ def _refused(group):
     }.items():
         with pytest.raises(ValueError, match=message):
             sw.parallelize(model_of(change), group)(some_tokens())
+    model, x = sw.parallelize(model_of(lambda b, x, t: x), group), some_tokens()
+    with pytest.raises(ValueError, match="forward-mode"), forward_ad.dual_level(), torch.no_grad():
+        model(forward_ad.make_dual(x, x))
+    with pytest.raises(ValueError, match="forward-mode"):
+        torch.func.grad(lambda y: model(y).sum())(x)
 
 
 def test_what_cannot_be_followed_is_refused_on_every_rank(ranks):

@@ -28,7 +28,7 @@ from seqweave.randomness import is_capturing, next_seed, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
 from seqweave.sharded import SequenceGroup
-from seqweave.torch_private import uncompiled
+from seqweave.torch_private import uncompiled, under_functorch
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
 
@@ -99,7 +99,8 @@ class Split:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
         """`sw.attention` with the user's options, inside a forward whose inputs were agreed on."""
-        return attention(q, k, v, self.group, **{"check": False, **self.options, **keywords})
+        options = {"check": self.ranks.has_lone_hooks, **self.options, **keywords}
+        return attention(q, k, v, self.group, **options)
 
     @contextmanager
     def forward(
@@ -133,7 +134,7 @@ class Split:
         survey: Survey | None,
     ) -> AbstractContextManager[None]:
         """Gives the context for the forward, in which the ranks draw alike."""
-        if error is not None and not self.check:
+        if error is not None and (not self.check or under_functorch()):
             raise ValueError(f"{operation}: {error}")
         survey = survey or self.survey(model)
         if torch.is_grad_enabled():

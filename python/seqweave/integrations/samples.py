@@ -32,7 +32,7 @@ def total(x: Tensor) -> Tensor:
 
 
 class Samples:
-    """Of some tensors. Being views, they follow what is written to those."""
+    """Of some tensors. With `keep`, which makes a view, they follow what is written to those."""
 
     def __init__(self, tensors: Sequence[Tensor], keep: Callable[[Tensor], Tensor] | None = None):
         self._strides = hash(tuple(map(Tensor.stride, tensors)))
@@ -40,8 +40,8 @@ class Samples:
         self._alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
         for vector in map(sample, tensors):
             vector = keep(vector) if keep else vector
-            if vector.is_cpu:
-                self._on_host.append(_as_integers(vector).numpy())
+            if vector.is_cpu:  # NumPy would forbid a weight's own memory to be resized.
+                self._on_host.append(_as_integers(vector if keep else vector.clone()).numpy())
             else:
                 self._alike[vector.device, vector.dtype].append(vector)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from seqweave.integrations.fingerprint import number_of
-from seqweave.torch_private import Dropout, children_of, forward_hooks_on, own_parameters
+from seqweave.torch_private import Dropout, children_of, hook_tables, own_parameters
 from seqweave_ops import backend
 
 Answer = TypeVar("Answer")
@@ -64,7 +64,7 @@ def may_draw(modules: list[nn.Module]) -> tuple[bool, bool]:
 
 def hook_count(modules: list[nn.Module]) -> int:
     """Of those that may be handed sharded tensors, which the model's own are not."""
-    return sum(map(forward_hooks_on, modules[1:]))
+    return sum(len(table) for module in modules[1:] for table in hook_tables(module))
 
 
 def settings(modules: list[nn.Module], has_gradients: bool) -> dict[str, str]:

@@ -160,7 +160,7 @@ class Weights:
                 yield from self._at_hand(self._inner(x))
             elif x.layout is not torch.strided:
                 yield x.to_sparse_coo().coalesce().values()
-            elif not x.is_nested:
+            elif not x.is_nested and x.untyped_storage().nbytes():  # Offloading may free that.
                 yield x.int_repr() if x.is_quantized else x
 
     def _inner(self, x: Any) -> list[Tensor]:

@@ -11,9 +11,10 @@ from torch.autograd.graph import increment_version
 from seqweave.sharded import recipes
 from seqweave.sharded.history import has_own_node, linked, local, relink
 from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
-from seqweave.sharded.ranks import joined
+from seqweave.sharded.ranks import Cut, joined, own
 from seqweave.torch_private import (
     DisableTorchFunctionSubclass,
+    break_graph,
     in_function_forward,
     is_below_autograd,
     node_of,
@@ -22,16 +23,17 @@ from seqweave.torch_private import (
 
 # A view operator, its arguments after the tensor, and which of its results is meant.
 Step = tuple[Any, tuple[Any, ...], dict[str, Any], int | None]
+ALONE, ALIASED = "alone", "aliased"
 
 
 class Memory:
     """What a tensor and its views share. It keeps none of them alive."""
 
-    __slots__ = "form", "is_graph_input", "rows", "users", "writes"
+    __slots__ = "__weakref__", "form", "graph_input", "rows", "users", "writes"
 
     def __init__(self, root: Proxy) -> None:
         self.form, self.users, self.writes = root.form, [weakref.ref(root)], 0
-        self.is_graph_input = False
+        self.graph_input: str | None = None  # ALONE or ALIASED, while a graph is traced
         self.rows = root.rows.detach() if root.rows.requires_grad else root.rows
 
 
@@ -56,13 +58,15 @@ def note_write(x: Proxy, rows: Tensor, through: Proxy | None = None) -> None:
     """Call this after a write to `rows`, which are `local(x)`, or `through` a gathered view."""
     recipes.discard()
     memory_of(x).writes += 1
-    x.form.ranks.has_writing_graph |= memory_of(x).is_graph_input
+    if memory_of(x).graph_input == ALIASED:  # The compiler would take its aliases for copies.
+        break_graph("a write to a split tensor that has views outside the graph")
+    x.form.ranks.has_writing_graph |= memory_of(x).graph_input == ALONE
     is_recorded = torch.is_grad_enabled() and rows.requires_grad
     with DisableTorchFunctionSubclass():
         written = _base(x if through is None else through)
         doubt = Doubt(written, node_of(written), written.rows)
         renewed = [user for user in _relatives(x) if is_recorded and _follows(user, x, rows)]
-        for user in _users(x):
+        for user in users_of(memory_of(x)):
             if is_below_autograd():
                 increment_version(user.rows)
             if any(user is other for other in renewed):
@@ -78,12 +82,18 @@ def note_write(x: Proxy, rows: Tensor, through: Proxy | None = None) -> None:
                 written.doubt = written.doubt or doubt._replace(written=None)
 
 
-def _users(x: Proxy) -> list[Proxy]:
-    return [user for ref in memory_of(x).users if (user := ref()) is not None]
+def has_aliases(x: Proxy) -> bool:
+    return x.memory is not None and len(users_of(memory_of(x))) > 1
+
+
+def users_of(memory: Memory) -> list[Proxy]:
+    return [user for ref in memory.users if (user := ref()) is not None]
 
 
 def _relatives(x: Proxy) -> list[Proxy]:
-    return [x] if x.line is None else [user for user in _users(x) if user.line is x.line]
+    return (
+        [x] if x.line is None else [user for user in users_of(memory_of(x)) if user.line is x.line]
+    )
 
 
 def _base(x: Any) -> Any:
@@ -136,6 +146,37 @@ class Doubt(NamedTuple):
             user.doubt = _base(user).doubt
 
 
+class Exported(NamedTuple):
+    """A gathered copy that NumPy has, and may write to. It takes the place of a Doubt."""
+
+    rows: Tensor
+    cut: Cut
+    copy: Tensor
+    seen: Tensor  # its bytes when last looked at
+    array: "weakref.ref[Any]"
+
+    def settle(self, x: Proxy) -> None:
+        if not torch.equal(now := _bytes_of(self.copy), self.seen):
+            self.seen.copy_(now)
+            self.rows.data.copy_(own(self.copy, self.cut.dim, self.cut.runs, self.cut.ranks.rank))
+            memory_of(x).writes += 1
+        if self.array() is None:
+            x.doubt = None
+
+
+def as_array(x: Sharded) -> Any:
+    copy = in_order(joined(local(x), x.cut), memory_order(x))
+    array = copy.numpy()
+    exported = Exported(x.rows, x.cut, copy, _bytes_of(copy).clone(), weakref.ref(array))
+    for user in users_of(memory_of(x)):
+        user.doubt = user.doubt or exported
+    return array
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    return x.flatten().view(torch.uint8)
+
+
 class Origin(NamedTuple):
     """How a view that no cut describes is made from a gathered copy of `source`."""
 
@@ -170,7 +211,8 @@ class Origin(NamedTuple):
 def _lost_track() -> ValueError:
     return ValueError(
         "a split tensor and a view of it are changed in place, and one of them goes through a "
-        "Function or TorchScript, which seqweave cannot follow in training. Hand that code a clone"
+        "Function, TorchScript or a compiled graph, which seqweave cannot follow in training. "
+        "Change a clone"
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqweave.sharded.aliases import memory_of
+from seqweave.sharded.aliases import as_array, has_aliases
 from seqweave.sharded.fallback import natively, place_in_model, resizing
 from seqweave.sharded.history import local
 from seqweave.sharded.names import attribute_name, words
@@ -50,7 +50,7 @@ def _assign(setter: Any, x: Proxy, value: Any) -> Any:
         return natively(setter, x, value)
     if not isinstance(x, Sharded) or value.shape != x.shape or value.dtype != x.dtype:
         raise resizing()
-    if sum(user() is not None for user in memory_of(x).users) > 1:  # They keep the old values.
+    if has_aliases(x):  # They keep the old values.
         raise resizing()
     local(x).data = torch.empty_like(x.rows).copy_(fitted(value.detach(), x.cut.dim, x.cut))
     x.memory = None
@@ -96,6 +96,13 @@ Proxy.as_subclass = _as_subclass  # type: ignore[assignment]  # Torch asks no su
 @rule("resize_ resize_as_ as_strided_")
 def _refuse_resizing(func: Any, *args: Any, **kwargs: Any) -> Any:
     raise resizing()
+
+
+@rule("numpy")
+def _numpy(func: Any, x: Proxy, force: bool = False) -> Any:
+    discard()
+    is_shared = isinstance(x, Sharded) and x.is_cpu and not (force or x.requires_grad)
+    return as_array(x) if is_shared else func(whole(x), force=force)  # type: ignore[arg-type]
 
 
 # These take a proxy of either class, at any time. `derivatives` has the last few.

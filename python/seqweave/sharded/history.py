@@ -8,6 +8,7 @@ own node converts on the way into that graph, and rows that come from any other 
 the way out. A plain tensor's gradient is averaged where it meets split rows, unless it is a weight.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,12 @@ from seqweave.sharded.runs import EVERY
 from seqweave.torch_private import (
     DisableTorchFunctionSubclass,
     gradient_hooks,
+    is_compiled_node,
     is_parameter,
     is_tracing,
 )
 
-fresh_from_graphs: list[Proxy] = []  # outputs of a compiled graph, until `tie_outputs`
+fresh_from_graphs: list[weakref.ref[Proxy]] = []  # outputs of a compiled graph, until `tie_outputs`
 
 
 def local(x: Tensor) -> Tensor:
@@ -98,13 +100,16 @@ def shared(x: Tensor, ranks: SequenceGroup, cut: Cut | None = None) -> Tensor:
 
 
 def _is_weight(x: Tensor) -> bool:
-    """Whether it is a parameter, or torch has made it from one alone, as by a cast."""
+    """Whether it is a parameter, or one operator of torch's has made it from one, as by a cast.
+
+    A longer way may have a hook on it, which nothing shows.
+    """
     node: Any = x.grad_fn
     if node is None or gradient_hooks(x):
         return is_parameter(x)
-    while node and not isinstance(node, BackwardCFunction) and len(node.next_functions) == 1:
-        node = node.next_functions[0][0]
-    return not isinstance(node, BackwardCFunction) and is_parameter(getattr(node, "variable", None))
+    if isinstance(node, BackwardCFunction) or len(node.next_functions) != 1:
+        return False
+    return is_parameter(getattr(node.next_functions[0][0], "variable", None))
 
 
 def true_gradient(rows: Tensor, form: Form) -> Tensor:
@@ -216,8 +221,8 @@ def tie_outputs() -> None:
     nodes: dict[Any, list[Proxy]] = {}
     with DisableTorchFunctionSubclass():
         while fresh_from_graphs:
-            x = fresh_from_graphs.pop()
-            if x.grad_fn is not None and x._base is None:
+            x = fresh_from_graphs.pop()()
+            if x is not None and is_compiled_node(x.grad_fn) and x._base is None:
                 nodes.setdefault(x.grad_fn, []).append(x)
         for outputs in nodes.values():
             _Tie.apply(*outputs)

@@ -54,7 +54,9 @@ class Recording:
     def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = *args, *kwargs.values()
         places = tuple(map(self._places, given))
-        constants = tuple(x if at is None else None for x, at in zip(given, places, strict=True))
+        constants = tuple(
+            _copied(x) if at is None else None for x, at in zip(given, places, strict=True)
+        )
         self.steps.append(Step(function, constants, tuple(kwargs) or None, places))
         self.values += result if isinstance(result, tuple) else [result]
 
@@ -85,6 +87,13 @@ class Recording:
             if self.values[place] is x:
                 return place
         raise _Unknown
+
+
+def _copied(x: Any) -> Any:
+    """The caller may change a list afterwards."""
+    if type(x) is dict:
+        return {key: _copied(item) for key, item in x.items()}
+    return type(x)(map(_copied, x)) if type(x) in (list, tuple) else x
 
 
 class _State(threading.local):

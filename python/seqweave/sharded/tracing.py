@@ -3,6 +3,7 @@
 The compiler runs the rules themselves on fake rows, so its graphs hold only what they did.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,23 @@ from torch import Tensor
 
 from seqweave.compiling import only_inlined
 from seqweave.sharded import runs
-from seqweave.sharded.aliases import memory_of
+from seqweave.sharded.aliases import (
+    ALIASED,
+    ALONE,
+    Memory,
+    as_alias,
+    has_aliases,
+    memory_of,
+    users_of,
+)
 from seqweave.sharded.history import cut_like, fresh_from_graphs, gathered, local, tie_outputs
 from seqweave.sharded.proxy import Proxy, form_of, wrapped
 from seqweave.sharded.ranks import BY_KEY, Cut
 from seqweave.sharded.runs import EVERY, Runs
-from seqweave.torch_private import in_function_forward, is_tracing
+from seqweave.torch_private import DisableTorchFunctionSubclass, in_function_forward, is_tracing
 
 _UNITS = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()  # by storage
 
 
 class _Spec(NamedTuple):
@@ -29,6 +39,7 @@ class _Spec(NamedTuple):
     unit: int = 0
     lead: int = 0  # rows that every rank holds
     trail: int = 0
+    is_aliased: bool = False
 
     @staticmethod
     def of(x: Proxy) -> "_Spec":
@@ -70,12 +81,23 @@ def _store(x: Proxy, rows: Tensor) -> None:
 
 @only_inlined()
 def _flatten(x: Proxy) -> tuple[list[str], Any]:
-    if x.origin is not None or x.doubt is not None:
+    if x.doubt is not None:
+        with DisableTorchFunctionSubclass():
+            x.doubt.settle(x)
+    if x.origin is not None:
         with torch.no_grad():
             local(x)
+    spec, is_real = _spec_of(x), type(x.rows) is Tensor
     if not is_tracing():
         tie_outputs()
-    return ["stored"], _spec_of(x)
+    if is_real:
+        _memories[_storage_of(x)] = memory_of(x)
+    is_aliased = has_aliases(x) if is_real else memory_of(x).graph_input == ALIASED
+    return ["stored"], spec._replace(is_aliased=True) if is_aliased else spec
+
+
+def _storage_of(x: Proxy) -> int:
+    return id(x.rows.untyped_storage())
 
 
 def _spec_of(x: Proxy) -> _Spec:
@@ -91,10 +113,16 @@ def _spec_of(x: Proxy) -> _Spec:
 def _unflatten(inner: dict[str, Tensor], spec: _Spec, shape: Any, strides: Any) -> Proxy:
     ranks = BY_KEY[spec.key]
     x = wrapped(inner["stored"], form_of(shape, strides, 0, spec.cut_for(shape), ranks))
-    if is_tracing():
-        memory_of(x).is_graph_input = True
-    elif in_function_forward():
-        fresh_from_graphs.append(x)
+    if is_tracing() or type(x.rows) is not Tensor:
+        memory_of(x).graph_input = ALIASED if spec.is_aliased else ALONE
+        return x
+    # The compiler gives a view and its base as two tensors that know nothing of each other.
+    if (known := _memories.get(_storage_of(x))) and (users := users_of(known)):
+        as_alias(x, users[0], shares_history=True)
+    else:
+        _memories[_storage_of(x)] = memory_of(x)
+    if in_function_forward():
+        fresh_from_graphs.append(weakref.ref(x))
     return x
 
 

@@ -25,6 +25,7 @@ from language_models import (  # noqa: E402
     assert_same_step,
     labelled,
     linear_inputs,
+    packed,
     padded,
     pair,
     tiny,
@@ -344,6 +345,58 @@ def test_added_code_draws_alike_on_all_ranks_and_in_a_rerun(ranks):
     ranks(2).run(_draws)
 
 
+def _passing_hooks(group, is_hooked_first):
+    models = [sw.parallelize(tiny("gpt2", resid_pdrop=0.3), group) for _ in range(2)]
+    models[1].gradient_checkpointing_enable()
+    for model in models:
+        torch.manual_seed(0)
+        losses = []
+        for is_hooked in is_hooked_first, not is_hooked_first:
+            with ExitStack() as stack:
+                if is_hooked:
+                    stack.enter_context(after("transformer.h.0.mlp", lambda _: None)(model))
+                losses.append(model(**labelled(1, 9)).loss)
+        losses[0].backward()
+    assert_same_gradients(*models)
+
+
+@pytest.mark.parametrize("is_hooked_first", [True, False])
+def test_a_rerun_draws_alike_after_a_hook_has_come_or_gone(ranks, is_hooked_first):
+    ranks(2).run(_passing_hooks, is_hooked_first)
+
+
+class WarmUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state = {"steps": 0}
+
+    def forward(self, x):
+        self.state["steps"] += 1
+        return x * self.state["steps"]
+
+
+def _counter(group):
+    models = pair(group)
+    for model in models:
+        inserted(MLP, WarmUp())(model)
+    assert_same_step(*models, group, labelled(1, 9))
+
+
+def test_the_rehearsal_leaves_a_counter_in_a_dict_as_it_was(ranks):
+    ranks(2).run(_counter)
+
+
+def _documents_after_a_fall_back(group):
+    model = sw.parallelize(hybrid("qwen3_5_text"), group)
+    after(f"{LAYER}.linear_attn.norm", lambda _: None)(model)
+    with pytest.warns(match="on sharded"), pytest.raises(ValueError, match="documents apart"):
+        model(**packed([4, 7]))
+
+
+def test_documents_that_a_fall_back_would_join_are_refused(ranks):
+    ranks(2).run(_documents_after_a_fall_back)
+
+
 def _compiled(group):
     model, reference = pair(group, num_hidden_layers=1)
     compiled = torch.compile(model, backend="eager")
@@ -364,6 +417,16 @@ def _on_one_rank(group):
         after(MLP, lambda x: shapes.append(x.shape))(model)
     assert_same_step(model, reference, group, labelled(1, 9))
     assert shapes == [(1, 9, 24)] * (group.rank() == 0)
+    if group.rank() == 0:  # As a logger of weights and gradients does.
+        model.register_forward_hook(lambda *_: None)
+        for weight in model.parameters():
+            weight.register_hook(lambda grad: shapes.append(grad.shape))
+    assert_same_step(model, reference, group, labelled(1, 9))
+    for name in LAYER, "model.norm":
+        with ExitStack() as stack, pytest.raises(ValueError, match="Register it on every rank"):
+            if group.rank() == 0:
+                stack.enter_context(after(name, lambda x: x.norm().item() and None)(model))
+            model(**labelled(1, 9))
     if group.rank() == 0:
         after("lm_head", by_index)(model)
     with pytest.raises(ValueError, match="disagree on hooks"):

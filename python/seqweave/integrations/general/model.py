@@ -27,7 +27,13 @@ from seqweave.integrations.patching import Arguments, Patch, Watch, find
 from seqweave.integrations.settings import Survey
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.history import shared
-from seqweave.torch_private import tree_leaves, tree_map, uncompiled
+from seqweave.torch_private import (
+    has_dual_level,
+    tree_leaves,
+    tree_map,
+    uncompiled,
+    under_functorch,
+)
 
 Settings = Callable[[Survey], Mapping[str, Any]]  # that a library adds to what ranks compare
 
@@ -90,6 +96,11 @@ class _Parts:
         """`prepare` gives the inputs to agree on."""
         inputs, error, survey = {}, None, None
         try:
+            if has_dual_level() or under_functorch():
+                raise ValueError(
+                    "seqweave cannot follow torch.func or forward-mode derivatives round a whole "
+                    "split model. Use backward(), or take them inside a block"
+                )
             given = prepare()
             survey = self.watch.refresh()  # No code of the user's may run between this and its use.
             inputs = {

@@ -14,7 +14,11 @@ from seqweave.attention.api import attention
 from seqweave.attention.kernel_choice import named_kernel
 from seqweave.integrations.common import Split
 from seqweave.integrations.randomness import drawing
-from seqweave.integrations.transformers.architecture import length_dependent_ropes, refuse
+from seqweave.integrations.transformers.architecture import (
+    find_mixers,
+    length_dependent_ropes,
+    refuse,
+)
 from seqweave.integrations.transformers.bounds import Bound, check_bounds, embedding_bounds
 from seqweave.integrations.transformers.indexed import IndexedForward, making_index_masks
 from seqweave.integrations.transformers.inputs import (
@@ -130,6 +134,7 @@ class Decoder(Forward):
         if request.alone:
             with unsplit():
                 return self.call_unsplit((), given)
+        self._refuse_documents(inputs)
         if self.split.check:
             check_bounds([*request.bounds])
         output = self.route.fallback.run(self.original, given)
@@ -141,6 +146,17 @@ class Decoder(Forward):
             states = output["last_hidden_state"]
             output["last_hidden_state"] = cut_evenly(states, 1, self.split.ranks)
         return as_asked(output, inputs, self.module)
+
+    def _refuse_documents(self, inputs: Inputs) -> None:
+        """Unless the model's own masks keep them apart, as a split on plain rows would."""
+        is_marked = any(inputs.get(name) is not None for name in PACKING)
+        goes_by_positions = self.masks.reads_positions and not find_mixers(self.module)
+        if (is_marked or not goes_by_positions) and self._mixer_documents(inputs) is not None:
+            refuse(
+                self.module,
+                f"it runs on sharded tensors, because {self.route.reason}, and there it would "
+                "not keep packed documents apart. Pass them as padded samples",
+            )
 
     def _run(self, inputs: Inputs, request: HeadRequest) -> Any:
         if self.masks.is_stock:
@@ -164,8 +180,9 @@ class Decoder(Forward):
 
         layout = layout or self.layout(inputs)
         attend = partial(self.split.attention, sizes=layout.sizes, order=layout.order)
+        check = self.split.ranks.has_lone_hooks  # One may ask for rows that no one is sending.
         split_scan = partial(
-            scan, group=layout.group, sizes=layout.sizes, order=layout.order, check=False
+            scan, group=layout.group, sizes=layout.sizes, order=layout.order, check=check
         )
         with ExitStack() as scope:
             draws = request.scope is not None or drawing(self.module)[0]
@@ -174,6 +191,8 @@ class Decoder(Forward):
             if draws:
                 (request.scope or scope).enter_context(rank_stream(self.split.rank))
             output = run(inputs, attend, split_scan, layout)
+        if check:
+            self.split.agree_on_inputs("the end of the layers", {})
         for name, value in list(output.items()):
             stays_split = name == "last_hidden_state" and request.keep_split is not None
             if name == "last_hidden_state" and request.as_sharded:

@@ -18,6 +18,7 @@ from seqweave.integrations.transformers.forms import (
     tensors_in,
 )
 from seqweave.integrations.transformers.inputs import TOKEN_DIMS
+from seqweave.integrations.transformers.origin import has_foreign_hooks
 from seqweave.integrations.transformers.patch import Inputs, StandIn, is_unsplit
 from seqweave.integrations.transformers.tokens import Tokens
 from seqweave.integrations.transformers.views import (
@@ -113,6 +114,10 @@ class ToWhole(Edge):
 
     def cross(self, view: View | None, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         is_lost = view is None and self.follows_rows and in_backward()
+        # A later forward may have left this edge behind.
+        is_lost = is_lost and (
+            self.name == "forward" or any(map(has_foreign_hooks, (self.module, None)))
+        )
         if is_lost and not any(isinstance(x, Sharded) for _, x in tensors_in((args, kwargs))):
             refuse(
                 self.module,

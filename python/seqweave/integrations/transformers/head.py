@@ -98,7 +98,7 @@ class Head(Forward):
         script = partial(rehearsal.rehearse_head, module, decoder.module, self._run_alone)
         self._rehearsal = rehearsal.Rehearsal(module, script)
         self._loss_adds_up = False
-        self._found = Origins([], {}, set())
+        self._found = Origins([], {}, set(), set())
         self.split.set_attribute(module, _ATTRIBUTE, self)
 
     def rehearse(self) -> None:

@@ -39,15 +39,16 @@ class Origins(NamedTuple):
     parts: list[object]  # whose change calls for another rehearsal
     foreign: dict[nn.Module, object]  # each module whose forward has foreign code, and that code
     hooked: set[nn.Module]  # those with foreign hooks
+    watched: set[nn.Module]  # those with foreign hooks on their weights' gradients
 
 
 def origins_of(
     root: nn.Module, forward: object, is_leaf: Callable[[nn.Module], bool] | None = None
 ) -> Origins:
     """Of `root`, for which `forward` will run."""
-    found = Origins([], {}, set())
+    found = Origins([], {}, set(), set())
     classes: dict[type, _Class] = {}
-    are_all_hooked = _has_foreign_hooks(None)
+    are_all_hooked = has_foreign_hooks(None)
 
     def visit(module: nn.Module, caller: nn.Module) -> None:
         kind, attributes = type(module), vars(module)
@@ -64,14 +65,14 @@ def origins_of(
         foreign = code.foreign_call or (CALL in attributes and foreign_code(attributes[CALL]))
         if foreign and module is not root:
             found.foreign[caller] = foreign  # Only the caller's code lies round it.
-        if are_all_hooked or _has_foreign_hooks(module):
+        if are_all_hooked or has_foreign_hooks(module):
             found.hooked.add(module)
         found.parts.append(module)
         for weight in own_parameters(module).values():  # Quantizing may change only their type.
             if weight is not None and type(weight) is not nn.Parameter:
                 found.parts.extend(filter(foreign_code, [type(weight)]))
             elif weight is not None and any(map(foreign_code, gradient_hooks(weight).values())):
-                found.hooked.add(module)  # All ranks must reach it, also in an idle expert.
+                found.watched.add(module)
         for child in () if is_leaf and is_leaf(module) else children_of(module).values():
             if child is not None:
                 visit(child, caller if is_container(module) else module)
@@ -84,6 +85,7 @@ def origins_of(
 def origins_of_head(model: Any, forward: object, decoder: nn.Module) -> Origins:
     """Of all that lies between the decoder's output and the loss. Towers beside it do not."""
     found = origins_of(model, forward, partial(_is_beside, decoder))
+    found.hooked.discard(model)  # Those lie outside its forward, where all is whole.
     if loss := foreign_code(vars(model).get(LOSS_FUNCTION)):
         found.foreign[model] = loss
     found.parts.append(vars(model).get(LOSS_FUNCTION))
@@ -119,7 +121,7 @@ def _first(*values: object) -> object | None:
     return next(filter(None, map(foreign_code, values)), None)
 
 
-def _has_foreign_hooks(module: nn.Module | None) -> bool:
+def has_foreign_hooks(module: nn.Module | None) -> bool:
     tables = hook_tables(module)
     return any(tables) and _first(*(hook for x in tables for hook in x.values())) is not None
 

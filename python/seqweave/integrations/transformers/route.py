@@ -35,9 +35,10 @@ class Route:
         self._masks, self._split = masks, split
         self.obstacle = obstacle(decoder)
         self.traits: Traits | None = None  # None after falling back
+        self.reason = ""  # for the last fall back
         self.border, self.fallback, self.notices = Border(), Fallback(decoder, split), Notices()
         self._rehearsal = Rehearsal(decoder, self._rehearse)
-        self._found, self._hooks_made = Origins([], {}, set()), 0
+        self._found, self._hooks_made = Origins([], {}, set(), set()), 0
         self._models = [x for x in decoder.modules() if isinstance(x, PreTrainedModel)]
         split.on_undo(self.border.clear)
 
@@ -49,9 +50,9 @@ class Route:
         self._found = origins_of(self._decoder, self._forward)
         self._hooks_made = RemovableHandle.next_id
         opened = set(self._found.foreign)
-        if self._found.hooked and self._rehearsal.is_of(self._found.parts):
+        if (self._found.hooked or self._found.watched) and self._rehearsal.is_of(self._found.parts):
             for traits in self._rehearsal.findings():
-                opened |= traits.forms.opened(traits.foreign, self._found.hooked) - traits.foreign
+                opened |= self._opened(traits) - traits.foreign
         return {
             "added code, or hooks inside experts": self._names(opened),
             "the rehearsal": self._rehearsal.verdicts(),
@@ -68,7 +69,7 @@ class Route:
             self.traits = traits
         except Refusal as refusal:
             self.border.clear()
-            self.traits, self._masks.is_stock = None, True
+            self.traits, self._masks.is_stock, self.reason = None, True, refusal.reason
             self.fallback.start()
             self.notices.on_sharded_tensors(type(self._decoder).__name__, refusal.reason)
 
@@ -110,7 +111,7 @@ class Route:
         return rehearse_decoder(self._decoder, self._run, self._found, batch)
 
     def _draw(self, traits: Traits) -> None:
-        opened = traits.forms.opened(traits.foreign, self._found.hooked)
+        opened = self._opened(traits)
         unfit = {x for x in opened if x is self._decoder or any(k.fits(x) for k in LAYER_FORWARDS)}
         if unfit:
             refuse(self._decoder, f"added code or a hook reaches into {self._names(unfit)}")
@@ -119,6 +120,10 @@ class Route:
             reason = "a hook or added code in there is given rows that are not plainly the tokens"
             self.notices.on_sharded_tensors(kinds, reason)
         self.border.draw(self._found, traits, opened)
+
+    def _opened(self, traits: Traits) -> set[nn.Module]:
+        """All ranks must reach a hook on a weight, which in an idle expert they would not."""
+        return traits.forms.opened(traits.foreign, self._found.hooked | self._found.watched)
 
     def _names(self, modules: set[nn.Module]) -> str:
         named = self._decoder.named_modules() if modules else ()

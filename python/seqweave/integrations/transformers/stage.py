@@ -59,7 +59,7 @@ def staged(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
 def undone(
     model: nn.Module, seed: int = 0
 ) -> Iterator[Callable[[], list[tuple[nn.Module, Tensor]]]]:
-    """Take back what the block does to weights, buffers, counters, lists and the generators.
+    """Take back what the block does to weights, buffers, counters, lists, dicts and generators.
 
     Gives a function that lists the buffers changed so far.
     """
@@ -72,6 +72,7 @@ def undone(
     ]
     values = [value for _, _, value in entries]
     lists = [(value, list(value)) for value in values if isinstance(value, list)]
+    dicts = [(x, dict(x)) for t in tables for k, x in t.items() if type(x) is dict and k[0] != "_"]
     gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
     journal = _Journal([*model.parameters(), *values])
 
@@ -95,6 +96,9 @@ def undone(
             table[name] = value
         for value, items in lists:
             value[:] = items
+        for mapping, pairs in dicts:
+            mapping.clear()
+            mapping.update(pairs)
 
 
 @contextmanager

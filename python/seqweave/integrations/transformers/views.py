@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from seqweave.randomness import next_seed, rank_stream, seeded_stream
+from seqweave.randomness import Detour, next_seed, rank_stream
 from seqweave.sharded.tensor import Cut
 
 
@@ -17,6 +17,7 @@ class View:
     batch: int = 1
     seed: int | None = None  # shared by the ranks, while they have streams of their own
     look_again: Callable[[], None] | None = None  # for hooks that foreign code has just added
+    detour: Detour | None = None  # from the rank's stream, if foreign code has a shared one
 
 
 class _Current(threading.local):
@@ -45,18 +46,25 @@ def seeing(view: View | None) -> Iterator[None]:
 
 @contextmanager
 def as_whole(view: View) -> Iterator[None]:
-    with ExitStack() as stack, seeing(View(look_again=view.look_again)):
+    inner = View(look_again=view.look_again)
+    with ExitStack() as stack, seeing(inner):
         if view.seed is not None:
-            view.seed = hash((view.seed,)) % 2**62
-            stack.enter_context(seeded_stream(view.seed))
+            view.seed = inner.seed = hash((view.seed,)) % 2**62
+            inner.detour = Detour()
+            stack.enter_context(inner.detour.seeded(view.seed))
         yield
 
 
 @contextmanager
 def as_rows(view: View, may_draw: bool, will_draw: bool) -> Iterator[None]:
+    """Stock code draws as if it had no edges, which a checkpoint's rerun may no longer have."""
     assert view.rows is not None
+    outer = current.view
     with ExitStack() as stack, seeing(view):
-        if may_draw:
+        if outer is not None and outer.detour is not None:
+            view.seed = outer.seed = hash((outer.seed, 1)) % 2**62
+            stack.enter_context(outer.detour.back())
+        elif may_draw:
             view.seed = next_seed()
             stack.enter_context(rank_stream(view.rows.ranks.rank, always_advance=will_draw))
         yield
