@@ -5,8 +5,8 @@
     backward   compute   layer 2        | layer 1         | layer 0
                copies          all of 1 |        all of 0 |
 
-The compute stream waits for a copy before the copy's memory is freed. `record_stream` would hold that
-memory back for as long as the host is ahead of the device.
+The compute stream waits for a copy before the copy's memory is freed. `record_stream` would hold
+that memory back for as long as the host is ahead of the device.
 """
 
 import weakref

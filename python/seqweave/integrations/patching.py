@@ -3,10 +3,12 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from seqweave.integrations.checkpoints import CHECKPOINTERS
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.settings import Survey, attributes
@@ -92,7 +94,7 @@ def _parts(modules: list[nn.Module]) -> tuple[list[Any], list[Any], list[Any]]:
             *children_of(module).values(),
             type(module),
             forward_hooks_on(module),
-            vars(module).get("processor"),
+            *map(vars(module).get, ("processor", *CHECKPOINTERS)),
             # Model offloading gives the root a new forward for every video.
             None if module is modules[0] else vars(module).get("forward"),
         )
@@ -131,6 +133,13 @@ class Arguments:
     def _keys(self, count: int) -> list[str]:
         known = self._positional[:count]
         return known + [f"args[{index}]" for index in range(len(known), count)]
+
+
+def package_of(value: Any) -> str:
+    """Where it was defined. A function's `__module__` may be a copy of the one that it wraps."""
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__")).partition(".")[0]
+    return (value if isinstance(value, type) else type(value)).__module__.partition(".")[0]
 
 
 def find(model: nn.Module, pattern: str, must_exist: bool = True) -> list[nn.Module]:

@@ -110,6 +110,11 @@ def is_thin(runs: Runs, ranks: int) -> bool:
     return any(held(runs, rank) < 2 for rank in range(ranks))
 
 
+@_remembered
+def most_held(runs: Runs, ranks: int) -> int:
+    return max(held(runs, rank) for rank in range(ranks))
+
+
 def is_whole(runs: Runs) -> bool:
     return all(owner == EVERY for _, owner in runs)
 

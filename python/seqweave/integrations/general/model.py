@@ -20,14 +20,22 @@ from seqweave.integrations.general.boundary import (
     not_through_call,
 )
 from seqweave.integrations.general.fused import FusedAttention
+from seqweave.integrations.general.memory import patch_for_memory
 from seqweave.integrations.general.plan import Call, Plan
 from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
+from seqweave.integrations.notices import Notices
 from seqweave.integrations.patching import Arguments, Patch, Watch, find
 from seqweave.integrations.settings import Survey
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.history import shared
-from seqweave.torch_private import tree_leaves, tree_map, uncompiled
+from seqweave.torch_private import (
+    has_dual_level,
+    tree_leaves,
+    tree_map,
+    uncompiled,
+    under_functorch,
+)
 
 Settings = Callable[[Survey], Mapping[str, Any]]  # that a library adds to what ranks compare
 
@@ -56,6 +64,7 @@ class _Parts:
     ) -> None:
         self.model, self.split, self.plan, self._settings = model, split, plan, settings
         self.visit = Visit(self.may_run_alone)
+        self._notices = Notices()
         self.watch = Watch(model, split, self._patch_layers)
         self.watch.refresh()
 
@@ -73,7 +82,7 @@ class _Parts:
             for module in find(model, pattern, plan.is_strict):
                 Rowwise(model, split, unwrap(module))
         boundary = cache(lambda module: Boundary(model, split, module, self.visit))
-        self._cut_blocks(boundary)
+        patch_for_memory(model, split, self._cut_blocks(boundary), self._notices)
         for pattern in filter(None, dict.fromkeys([*plan.inputs, *plan.outputs])):
             for module in map(unwrap, find(model, pattern, plan.is_strict)):
                 rules = plan.inputs.get(pattern, ())
@@ -82,7 +91,8 @@ class _Parts:
                 if pattern in plan.outputs:
                     boundary(module).gather = gathered
 
-    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> None:
+    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> list[nn.Module]:
+        """Gives those that may have feed-forwards."""
         raise NotImplementedError
 
     @contextmanager
@@ -90,6 +100,11 @@ class _Parts:
         """`prepare` gives the inputs to agree on."""
         inputs, error, survey = {}, None, None
         try:
+            if has_dual_level() or under_functorch():
+                raise ValueError(
+                    "seqweave cannot follow torch.func or forward-mode derivatives round a whole "
+                    "split model. Use backward(), or take them inside a block"
+                )
             given = prepare()
             survey = self.watch.refresh()  # No code of the user's may run between this and its use.
             inputs = {
@@ -124,7 +139,7 @@ class SplitModel(_Parts):
             if getattr(model, name) is not None:
                 _Scope(self, name)
 
-    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> None:
+    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> list[nn.Module]:
         blocks, ends = blocks_of(self.model)
         if not (blocks or self.plan.inputs):
             raise ValueError(
@@ -135,6 +150,7 @@ class SplitModel(_Parts):
             boundary(block).cuts = True
         for block in ends:
             boundary(block).gather = gathered
+        return blocks
 
     @uncompiled
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -210,13 +226,14 @@ class SplitAutoencoder(_Parts):
             if callable(getattr(type(model), name, None)):
                 _Coding(self, name)
 
-    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> None:
+    def _cut_blocks(self, boundary: Callable[[nn.Module], Boundary]) -> list[nn.Module]:
         for name in "encoder", "decoder":  # Servers drop the one that they do not use.
             if isinstance(coder := unwrap(getattr(self.model, name, None)), nn.Module):
                 for block in blocks_of(coder)[0]:
                     boundary(block).cuts = True
                 edge = boundary(coder)
                 edge.cuts, edge.aligns, edge.gather = True, name == "encoder", first_gathered
+        return []
 
 
 class _Coding(Patch):

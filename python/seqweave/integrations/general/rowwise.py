@@ -1,5 +1,6 @@
 """Modules that a plan hands plain rows, for kernels that sharded tensors cannot follow."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from seqweave.compiling import in_graph
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
-from seqweave.integrations.proof import SHORTEST, Trial, flaws, woken
+from seqweave.integrations.proof import SHORTEST, Flaw, Trial, flaws, woken
 from seqweave.sharded import Sharded, runs
 from seqweave.sharded.tensor import fitted, operand, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
@@ -46,29 +47,36 @@ class Rowwise(Patch):
         length = min(max(runs.total(cut.runs), SHORTEST), _LONGEST)
         if length <= self._proved.get(mode, 0) or _is_thin(lead):
             return
-        dim, count = cut.dim, runs.held(cut.runs, cut.ranks.rank)
-        rows = tree_map_only(Tensor, partial(_rows, lead), given)
-        marks = tree_map(partial(_has_rows, lead), given)
-
-        def run(trial: Trial) -> None:
-            def repeated(x: Any, is_cut: bool) -> Any:
-                if not is_cut:
-                    return x.detach() if isinstance(x, Tensor) else x
-                return trial.given(x.index_select(dim, trial.rows.to(x.device) % count), dim)
-
-            args, kwargs = tree_map(repeated, rows, marks)
-            for x in tree_leaves(self.original(*args, **kwargs)):
-                if isinstance(x, Tensor):
-                    trial.found(x if x.dim() > dim else x.new_empty([0] * (dim + 1)), dim)
-
-        # A checkpoint round the module must not count what the proof saves.
-        with woken(self.module), saved_tensors_hooks(Tensor.detach, lambda x: x):
-            found = flaws(run, length)
-        torch.clear_autocast_cache()  # It holds casts of the woken weights.
-        if found:
+        if found := flaws_on_rows(self.module, self.original, lead, given, length):
             name = type(self.module).__name__
             raise ValueError(f"the plan calls {name} rowwise, but {min(found).reason}")
         self._proved[mode] = length
+
+
+def flaws_on_rows(
+    module: nn.Module, forward: Callable[..., Any], lead: Sharded, given: Any, length: int
+) -> set[Flaw]:
+    """The prover's, on `length` rows like those of the arguments that are `given`."""
+    dim, count = lead.cut.dim, runs.held(lead.cut.runs, lead.cut.ranks.rank)
+    rows = tree_map_only(Tensor, partial(_rows, lead), given)
+    marks = tree_map(partial(_has_rows, lead), given)
+
+    def run(trial: Trial) -> None:
+        def repeated(x: Any, is_cut: bool) -> Any:
+            if not is_cut:
+                return x.detach() if isinstance(x, Tensor) else x
+            return trial.given(x.detach().index_select(dim, trial.rows.to(x.device) % count), dim)
+
+        args, kwargs = tree_map(repeated, rows, marks)
+        for x in tree_leaves(forward(*args, **kwargs)):
+            if isinstance(x, Tensor):
+                trial.found(x if x.dim() > dim else x.new_empty([0] * (dim + 1)), dim)
+
+    # A checkpoint round the module must not count what the proof saves.
+    with woken(module), saved_tensors_hooks(Tensor.detach, lambda x: x):
+        found = flaws(run, length)
+    torch.clear_autocast_cache()  # It holds casts of the woken weights.
+    return found
 
 
 def _is_thin(lead: Sharded) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from seqweave.integrations import proof
+from seqweave.integrations.patching import package_of
 from seqweave.integrations.proof import SHORTEST, Flaw, Trial
 from seqweave.integrations.transformers.architecture import Refusal, refuse
 from seqweave.integrations.transformers.forms import (
@@ -26,7 +27,7 @@ from seqweave.integrations.transformers.forms import (
     converted,
 )
 from seqweave.integrations.transformers.layout import Layer
-from seqweave.integrations.transformers.origin import Origins, package_of
+from seqweave.integrations.transformers.origin import Origins
 from seqweave.integrations.transformers.patch import Inputs, shadowing
 from seqweave.integrations.transformers.positions import NUMBERINGS, Numbering
 from seqweave.integrations.transformers.scans import Scan

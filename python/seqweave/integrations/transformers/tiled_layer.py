@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from seqweave.integrations import row_tiles
+from seqweave.integrations.patching import package_of
 from seqweave.integrations.row_tiles import RowTiles
 from seqweave.integrations.settings import modules_of
 from seqweave.integrations.transformers.forms import (
@@ -28,7 +29,6 @@ from seqweave.integrations.transformers.forms import (
 from seqweave.integrations.transformers.indexed import IndexedForward
 from seqweave.integrations.transformers.masks import Mask
 from seqweave.integrations.transformers.mixers import MixerMask
-from seqweave.integrations.transformers.origin import package_of
 from seqweave.integrations.transformers.patch import Inputs, StandIn
 from seqweave.integrations.transformers.private import collected_outputs, collecting
 from seqweave.integrations.transformers.temperature import TunedForward
@@ -159,7 +159,7 @@ class _Nest:
         self._leaves = [Tensor if isinstance(x, Tensor) else x for x in leaves]
 
     def rows_of(self, value: Any) -> list[Tensor]:
-        """Its tensors with their rows in dimension 1. One that has none gets a length of 1 there."""
+        """Its tensors, with their rows in dimension 1. One with none has a length of 1 there."""
         tensors = zip((x for _, x in tensors_in(value)), self.dims, strict=True)
         return [
             x[None, None]
