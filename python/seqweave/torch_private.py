@@ -103,6 +103,18 @@ def node_of(x: Tensor) -> Any:
         return x.grad_fn
 
 
+def write_count(x: Tensor) -> int:
+    """How often it, or a view of it, has been written to in place."""
+    return x._version
+
+
+def current_rerun_scope() -> tuple[int, object]:
+    """The backward pass that is running, and the innermost non-reentrant checkpoint or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    is_checkpoint = hooks and getattr(hooks[0], "__module__", "") == StopRecomputation.__module__
+    return torch._C._current_graph_task_id(), hooks[0] if is_checkpoint else None
+
+
 def in_function_forward() -> bool:
     """Whether this runs in the forward of an autograd Function."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
+from seqweave.attention.kept import THREAD, attend_once
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.ops import fits_op, through_ops
 from seqweave.attention.options import (
@@ -23,7 +24,7 @@ from seqweave.attention.options import (
     Options,
     compute_dtype,
 )
-from seqweave.attention.passes import attend
+from seqweave.attention.passes import attend, dropout_seed
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
 from seqweave.plan.orders import OrderChoice
@@ -143,14 +144,17 @@ def _eager(
     inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
 ) -> Tensor:
     with guard(group, "attention", options.check):
-        call = prepare(inputs, options, _context(inputs), group)
-        return attend(call, _dropout_seed(call.recipe.dropout_p), inputs)
+        context = _context(inputs)
+        if THREAD.runs and (output := attend_once(inputs, options, context, group)) is not None:
+            return output
+        call = prepare(inputs, options, context, group)
+        return attend(call, dropout_seed(call.recipe.dropout_p), inputs)
 
 
 def _as_op(
     inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
 ) -> Tensor:
-    return through_ops(inputs, options, _context(inputs), group, _dropout_seed(options.dropout_p))
+    return through_ops(inputs, options, _context(inputs), group, dropout_seed(options.dropout_p))
 
 
 def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:
@@ -161,7 +165,3 @@ def _context(inputs: Inputs[Tensor, Tensor | None]) -> Context:
         return Context(torch.float32, False, needs_grad)
     autocast = torch.is_autocast_enabled(q.device.type)
     return Context(compute_dtype(q) if autocast else q.dtype, autocast, needs_grad)
-
-
-def _dropout_seed(dropout_p: float) -> Tensor | None:
-    return torch.randint(2**62, (), device="cpu") if dropout_p else None

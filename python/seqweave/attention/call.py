@@ -53,6 +53,7 @@ class Context(NamedTuple):
     dtype: torch.dtype
     autocast: bool
     needs_grad: Inputs[bool, bool]
+    is_recorded: bool = False  # by a checkpoint, so that no worker may keep anything
 
 
 class Recipe(NamedTuple):
@@ -209,6 +210,8 @@ def _plan(
     training = any(context.needs_grad) and not repeatable
     setting = _setting(inputs, dtype, named, wire_dtype, training, options.softcap is not None)
     pipeline = _pipeline(options.chunks, problem, setting, machine)
+    if context.is_recorded:
+        pipeline = replace(pipeline, keep=False)
     native = _native(kernel, mask, is_learned="mask_grad" in needs)
     if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
@@ -366,6 +369,7 @@ def _header_fields(
         "which inputs need gradients": [
             name for name, needed in zip(inputs._fields, context.needs_grad, strict=True) if needed
         ],
+        "kept by a checkpoint": context.is_recorded,
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
     }
 

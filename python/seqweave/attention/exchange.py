@@ -113,6 +113,18 @@ def routes(
     }
 
 
+@lru_cache(maxsize=16)
+def output_routes(
+    plan: RankPlan, dtype: torch.dtype, wire_dtype: torch.dtype
+) -> dict[Message, Route]:
+    """By which backward takes the output to workers that have not kept it."""
+    widths = plan.problem.widths[2], 0, 0
+    return {
+        message: Route(f"out {index}", message.reversed(), plan, widths, dtype, wire_dtype)
+        for index, message in enumerate(plan.outbound)
+    }
+
+
 class Exchange:
     """The messages that one pass has in flight."""
 

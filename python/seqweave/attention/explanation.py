@@ -111,10 +111,11 @@ class Explanation:
         groups, ranks = self.pipeline.row_groups, plan.problem.ranks
         grid = f"{groups} groups of rows, each divided by heads between {ranks // groups} ranks"
         lends = any(chunk.share > 0 for chunks in plan.work for chunk in chunks)
+        again = "keys" if self.pipeline.keep else "q, k, v and the output"
         return (
             ("by heads" if groups == 1 else "by rows" if groups == ranks else grid)
             + ", with work lent to even the load" * lends
-            + ", and keys fetched again in backward" * bool(plan.refetched)
+            + f", and {again} fetched again in backward" * bool(plan.refetched)
         )
 
     def _machine(self) -> str:

@@ -14,12 +14,14 @@ from seqweave.attention.norm_rope import transforms
 from seqweave.attention.options import Inputs
 from seqweave.attention.schedule import Saved
 from seqweave.attention.tracing import traced
+from seqweave.attention.watch import Watch, on_any_rank
 from seqweave.randomness import is_capturing, rank_stream, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard, guard_this_backward
 from seqweave.torch_private import has_dual_level, under_functorch
 from seqweave_ops import norm_rope
 from seqweave_ops.norm_rope import Transform
+from seqweave_ops.packing import AS_THEY_ARE, Transforms
 
 SomeInputs = Inputs[Any, Tensor | None]
 _AS_IT_IS = nullcontext()
@@ -29,8 +31,7 @@ def run_forward(
     call: PlannedCall, inputs: Inputs[Tensor, Tensor | None], seed: Tensor | None
 ) -> tuple[Tensor, Saved]:
     with _without_autocast(call.recipe.device), _own_randomness(call, seed):
-        for_q, for_k = _transforms(call.recipe, inputs)
-        ready = _measured(for_q, inputs.q, "q"), _measured(for_k, inputs.k, "k"), None
+        ready = _ready(_transforms(call.recipe, inputs), inputs.q, inputs.k)
         return schedule.forward(call, inputs, ready)
 
 
@@ -44,19 +45,30 @@ def read_by_backward(inputs: SomeInputs, needs_grad: Inputs[bool, bool]) -> Some
 
 
 def run_backward(
-    call: PlannedCall, saved: Saved, grad: Tensor, inputs: SomeInputs
+    call: PlannedCall,
+    saved: Saved,
+    grad: Tensor,
+    inputs: SomeInputs,
+    watch: Watch | None = None,
+    seed: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """A gradient for each input that needs one, and None for the others."""
+    """A gradient for each input that needs one, and None for the others.
+
+    Where the saved output is the caller's own, `watch` is on it, and `seed` is forward's.
+    """
     recipe = call.recipe
     if call.group is not None and recipe.checks:
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
     elif call.group is not None and call.guarded:
         guard_this_backward(call.group)
+    if watch is not None and on_any_rank(call.group, watch.saw_a_write()):
+        qkv = saved.originals[:3]
+        output, _ = run_forward(call, Inputs._make((*qkv, *inputs[3:])), seed)
+        saved = saved._replace(originals=[*qkv, output])
     with _without_autocast(recipe.device):
         both = _transforms(recipe, inputs)
-        k = saved.slabs[-1][1] if recipe.plan.refetched else None
-        for_k = None if k is None else _measured(both[1], k, "k")
-        grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks, for_k)
+        ready = _ready(both, *saved.originals[:2]) if saved.originals else AS_THEY_ARE
+        grads = schedule.backward(call, saved, grad, inputs.attn_mask, inputs.sinks, ready)
         weight_grads: list[Tensor | None] = [None, None]
         trains_weight = recipe.needs_grad.q_weight, recipe.needs_grad.k_weight
         for i, transform in enumerate(both):
@@ -76,7 +88,13 @@ def _transforms(recipe: Recipe, inputs: SomeInputs) -> list[Transform | None]:
     return transforms((q_weight, k_weight), recipe.eps, cos, sin, recipe.interleaved, recipe.dtype)
 
 
-def _measured(transform: Transform | None, x: Tensor, name: str) -> Transform | None:
+def _ready(both: list[Transform | None], q: Tensor | None, k: Tensor | None) -> Transforms:
+    return _measured(both[0], q, "q"), _measured(both[1], k, "k"), None
+
+
+def _measured(transform: Transform | None, x: Tensor | None, name: str) -> Transform | None:
+    if x is None:
+        return None
     if transform is None or not transform.spans_heads(x.shape[3]):
         return transform
     with traced("statistics", name):
@@ -86,6 +104,10 @@ def _measured(transform: Transform | None, x: Tensor, name: str) -> Transform | 
 def _without_autocast(device: torch.device) -> Any:
     enabled = torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if enabled else _AS_IT_IS
+
+
+def dropout_seed(dropout_p: float) -> Tensor | None:
+    return torch.randint(2**62, (), device="cpu") if dropout_p else None
 
 
 def _own_randomness(call: PlannedCall, seed: Tensor | None) -> AbstractContextManager[None]:
@@ -111,9 +133,10 @@ def _unseen(stream: AbstractContextManager[None]) -> Iterator[None]:
 
 def flatten(saved: Saved) -> tuple[list[Tensor | None], Any]:
     """`saved` as its tensors, and the rest, which `unflatten` puts together again."""
-    tensors = [x for group in (*saved.slabs, *saved.outputs, *saved.kernel_tensors) for x in group]
+    groups = *saved.slabs, *saved.outputs, *saved.kernel_tensors, saved.originals
     counts = [len(group) for group in saved.kernel_tensors]
-    return tensors, (len(saved.slabs), len(saved.outputs), counts, *saved[3:])
+    structure = len(saved.slabs), len(saved.outputs), counts, *saved[4:]
+    return [x for group in groups for x in group], structure
 
 
 def unflatten(tensors: list[Any], structure: Any) -> Saved:
@@ -123,22 +146,35 @@ def unflatten(tensors: list[Any], structure: Any) -> Saved:
         [(next(rest), next(rest), next(rest)) for _ in range(slabs)],
         [(next(rest), next(rest)) for _ in range(outputs)],
         [tuple(next(rest) for _ in range(count)) for count in counts],
+        list(rest),
         *plain,
     )
 
 
-def attend(call: PlannedCall, seed: Tensor | None, inputs: Inputs[Tensor, Tensor | None]) -> Tensor:
+def attend(
+    call: PlannedCall,
+    seed: Tensor | None,
+    inputs: Inputs[Tensor, Tensor | None],
+    done: tuple[Tensor, Saved] | None = None,
+) -> Tensor:
+    """The output, with its backward. `done` is the result of a forward that has run already."""
     is_transformed = has_dual_level() or under_functorch()
     if torch.is_grad_enabled() or is_transformed:
-        return cast(Tensor, _Attention.apply(call, seed, *inputs))
-    return run_forward(call, inputs, seed)[0]
+        return cast(Tensor, _Attention.apply((call, seed), done, *inputs))
+    return (done or run_forward(call, inputs, seed))[0]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: PlannedCall, seed: Tensor | None, *tensors: Any) -> Tensor:
-        inputs = Inputs(*tensors)
-        output, saved = run_forward(call, inputs, seed)
+    def forward(
+        ctx: Any,
+        seeded: tuple[PlannedCall, Tensor | None],
+        done: tuple[Tensor, Saved] | None,
+        *tensors: Any,
+    ) -> Tensor:
+        (call, seed), inputs = seeded, Inputs(*tensors)
+        output, saved = done or run_forward(call, inputs, seed)
+        ctx.if_written = () if call.recipe.plan.pipeline.keep else (Watch(output), seed)
         kept, ctx.structure = flatten(saved)
         ctx.call = call
         # The empty tensor makes even a rank with nothing to save rerun under checkpointing.
@@ -154,7 +190,7 @@ class _Attention(torch.autograd.Function):
             _, *kept = ctx.saved_tensors  # which may rerun a checkpointed forward
             inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
             with torch.no_grad():
-                grads = run_backward(call, saved, grad, inputs)
+                grads = run_backward(call, saved, grad, inputs, *ctx.if_written)
         return None, None, *final(grads)
 
 

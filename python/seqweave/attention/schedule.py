@@ -12,7 +12,7 @@ from seqweave.attention import lossy_sums
 from seqweave.attention.accumulators import GradientSlab, OutputSlab, select
 from seqweave.attention.call import PlannedCall, Recipe
 from seqweave.attention.coverage import UNCOVERED, coverages
-from seqweave.attention.exchange import Exchange, routes
+from seqweave.attention.exchange import Exchange, output_routes, routes
 from seqweave.attention.kernels.base import KernelResult
 from seqweave.attention.local import LocalAttention
 from seqweave.attention.masks import four_dimensional, tile_slice
@@ -22,7 +22,6 @@ from seqweave.plan.messages import Message
 from seqweave.plan.steps import Attend, RankPlan, Refetch, Start, Wait
 from seqweave.plan.tiles import Tile
 from seqweave.tensors import at_least_fp32
-from seqweave_ops.norm_rope import Transform
 from seqweave_ops.packing import Tensors, Transforms
 
 NO_ADDS = False, False, False
@@ -31,9 +30,10 @@ NO_ADDS = False, False, False
 class Saved(NamedTuple):
     """What backward needs, in the order of the steps that made it."""
 
-    slabs: list[Tensors]  # those that are kept; then the inputs, if keys are to be fetched again
-    outputs: list[tuple[Tensor, Tensor | None]]
+    slabs: list[Tensors]  # those that are kept
+    outputs: list[tuple[Tensor | None, Tensor | None]]  # if kept, and the log-sum-exps
     kernel_tensors: list[tuple[Tensor, ...]]
+    originals: list[Tensor | None]  # the caller's q, k, v and output, if any is to be sent again
     kernel_memos: list[Any]
     lossy_sums: bool | int = False
 
@@ -46,10 +46,11 @@ def forward(
     route = routes(plan, recipe.dtype, recipe.wire_dtype)
     exchange, local = _exchange(call), LocalAttention(call, mask)
     slabs: dict[Message, Tensors] = {}
-    saved = Saved([], [], [], [])
+    saved = Saved([], [], [], [], [])
     batch, rows, heads, _ = q.shape
     output = q.new_empty((batch, rows, heads, plan.problem.widths[2]), dtype=recipe.dtype)
-    unsaved = None if training else output  # The caller may write to it.
+    keeps = plan.pipeline.keep
+    unsaved = None if training and keeps else output  # The caller may write to it.
     covered = coverages(plan, "out")
     results = {
         m: OutputSlab(route[m], covered.get(m, UNCOVERED), recipe.device, unsaved)
@@ -76,7 +77,7 @@ def forward(
         out, lse = results.pop(message).finish(_of_heads(sinks, message, plan.rank))
         exchange.send_to_owners(route[message], (out, None, None))
         if training:
-            saved.outputs.append((out, lse))
+            saved.outputs.append((out if keeps else None, lse))
 
     for step in plan.steps:
         # Not `match`, whose class patterns cost a microsecond each.
@@ -92,8 +93,10 @@ def forward(
             receive(step.message)
         elif type(step) is Wait:
             exchange.receive_into(route[step.message], (output, None, None), NO_ADDS)
-    if training and plan.refetched:
-        saved.slabs.append((None, k, v))
+    if training and not keeps:
+        saved.originals.extend((q, k, v, output.data))  # A `Watch` stands in for autograd's check.
+    elif training and plan.refetched:
+        saved.originals.extend((None, k, v, None))
     if training and local.may_lose_sums:
         lses = [lse for _, lse in saved.outputs if lse is not None]
         saved = saved._replace(lossy_sums=lossy_sums.look_for(lses))
@@ -106,7 +109,7 @@ def backward(
     grad: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
-    key_transform: Transform | None,
+    transforms: Transforms,
 ) -> list[Tensor | None]:
     """The gradients of q and k as they were packed, and of v, the mask and the sinks."""
     recipe = call.recipe
@@ -115,7 +118,7 @@ def backward(
     exchange = _exchange(call)
     local = LocalAttention(call, mask, lossy_sums.were_found(saved.lossy_sums))
     kept = [message for message in plan.inbound if message not in plan.refetched]
-    slabs = dict(zip(kept, saved.slabs, strict=False))
+    slabs = dict(zip(kept, saved.slabs, strict=True))
     outputs = dict(zip(plan.outbound, saved.outputs, strict=True))
     kernel_state = list(zip(saved.kernel_tensors, saved.kernel_memos, strict=True))
     of_q, of_kv = coverages(plan, "q"), coverages(plan, "kv")
@@ -133,18 +136,31 @@ def backward(
         for x, need in zip((mask, sinks), (needs.attn_mask, needs.sinks), strict=True)
     )
 
+    returning = {} if plan.pipeline.keep else output_routes(plan, recipe.dtype, recipe.wire_dtype)
+
+    def send(message: Message) -> None:
+        exchange.send_to_workers(route[message], (grad, None, None))
+        if returning:
+            exchange.send_to_workers(returning[message], (saved.originals[3], None, None))
+
     def receive(message: Message) -> None:
         dout = exchange.receive_slab(route[message])[0]
+        if returning:
+            out = exchange.receive_slab(returning[message])[0]
+            outputs[message] = out, outputs[message][1]
         if dout is None:
             return
         output_grads[message] = dout
         if (total := _of_heads(dsinks, message, plan.rank)) is not None:
             (out, lse), logits = outputs[message], _of_heads(sinks, message, plan.rank)
-            assert lse is not None and logits is not None
+            assert out is not None and lse is not None and logits is not None
             total -= ((logits - lse).exp() * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
+        if message not in plan.first_use:  # Its rows see no key.
+            del output_grads[message], outputs[message]
 
     def attend(tile: Tile) -> None:
         out, lse = outputs[tile.out.message]
+        assert out is not None
         result = KernelResult(
             select(out, tile.out),
             None if lse is None else select(lse, tile.out),
@@ -158,15 +174,15 @@ def backward(
             part = tile_slice(four_dimensional(dmask), tile)
             part += tile_dmask.sum_to_size(part.shape)
         if plan.first_use[tile.out.message] is tile:
-            del output_grads[tile.out.message]
+            del output_grads[tile.out.message], outputs[tile.out.message]
 
-    def refetch(arriving: Message | None, leaving: Message | None) -> None:
-        forward_route = routes(plan, recipe.dtype, recipe.wire_dtype)
-        if leaving is not None:
-            transforms = None, key_transform, None
-            exchange.send_to_workers(forward_route[leaving], saved.slabs[-1], transforms)
-        if arriving is not None:
-            slabs[arriving] = exchange.receive_slab(forward_route[arriving])
+    def refetch(message: Message, arrives: bool) -> None:
+        forward_route = routes(plan, recipe.dtype, recipe.wire_dtype)[message]
+        if arrives:
+            slabs[message] = exchange.receive_slab(forward_route)
+        else:
+            q, k, v, _ = saved.originals
+            exchange.send_to_workers(forward_route, (q, k, v), transforms)
 
     for step in reversed(plan.steps):
         if type(step) is Attend:
@@ -174,7 +190,7 @@ def backward(
                 for tile in reversed(step.tiles):
                     attend(tile)
         elif type(step) is Wait and not step.message.slot.inbound:
-            exchange.send_to_workers(route[step.message], (grad, None, None))
+            send(step.message)
         elif type(step) is Start and not step.message.slot.inbound:
             receive(step.message)
         elif type(step) is Wait:

@@ -52,6 +52,14 @@ class Message:
     def has_keys(self) -> bool:
         return any(slab.kv_heads for slab in self.slabs)
 
+    @cached_property
+    def has_queries(self) -> bool:
+        return any(slab.q_heads for slab in self.slabs)
+
+    def reversed(self) -> "Message":
+        """An outbound message's slabs on their way in, where replicated rows come only once."""
+        return replace(self, slot=self.slot._replace(inbound=True))
+
     def between(self, owner: int, worker: int) -> Rows:
         """The rows that pass between two ranks.
 

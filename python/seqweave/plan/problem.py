@@ -67,6 +67,7 @@ class Pipeline:
     row_groups: the ranks form this many groups of neighbours. Each group computes its own rows,
         and its ranks divide the heads. 1 divides by heads alone, and the number of ranks by rows.
     balance: the share, from 0 to 1, of its work above the mean that a rank lends to others.
+    keep: whether workers keep their q, k, v and output for backward. If not, it sends them again.
     """
 
     chunks: int = 1
@@ -78,6 +79,7 @@ class Pipeline:
     parts: int = 2
     row_groups: int = 1
     balance: float = 0.0
+    keep: bool = True
 
     def __post_init__(self) -> None:
         least = {"chunks": 1, "ahead": 1, "first": 0, "last": 0, "parts": 2, "row_groups": 1}

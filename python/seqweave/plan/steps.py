@@ -33,10 +33,10 @@ class Attend(NamedTuple):
 
 
 class Refetch(NamedTuple):
-    """For backward, of keys that were not kept: wait for some, and start on the next."""
+    """For backward, of inbound slabs that were not kept: start on some, or wait for them."""
 
-    arriving: Message | None
-    leaving: Message | None
+    message: Message
+    arrives: bool
 
 
 Step = Start | Wait | Attend | Refetch
@@ -68,12 +68,18 @@ def cached_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native)
 def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -> RankPlan:
     work = divide(problem, pipeline)
     line = timeline(pipeline, len(work[0]))
-    refetches = pipeline.row_groups > 1 and footprint(problem, pipeline.division).refetches
-    by_slot = messages(problem, work, line, keys_apart=refetches)
+    drops_keys = pipeline.row_groups > 1 and footprint(problem, pipeline.division).refetches
+    by_slot = messages(problem, work, line, keys_apart=drops_keys)
+    dropped = [
+        message
+        for of_slot in by_slot.values()
+        for message in of_slot
+        if message.inbound and (not pipeline.keep or (drops_keys and message.has_keys))
+    ]
     placed: dict[int, list[Tile]] = defaultdict(list)
     for tile in tiles(problem, work[rank], line, by_slot, rank, native):
         placed[line.place(*(x.message.slot for x in (tile.q, tile.kv, tile.out)))].append(tile)
-    refetching = _refetches(problem, work, line, by_slot) if refetches else {}
+    refetching = _refetches(problem, work, line, by_slot, dropped, by_chunk=not pipeline.keep)
     steps = list(_steps(line, by_slot, placed, refetching))
     calls = [tile for step in steps if isinstance(step, Attend) for tile in step.tiles]
     inbound = [s.message for s in steps if isinstance(s, Wait) and s.message.inbound]
@@ -88,7 +94,7 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
         steps,
         {region.message: tile for tile in calls for region in (tile.q, tile.kv)},
         {tile.out.message: tile for tile in reversed(calls)},
-        frozenset(message for message in inbound if refetches and message.has_keys),
+        frozenset(dropped),
         *_key_readers(problem, work, rank),
     )
 
@@ -114,34 +120,50 @@ def _steps(
 
 
 def _refetches(
-    problem: Problem, work: list[list[Chunk]], line: Timeline, by_slot: dict[Slot, list[Message]]
+    problem: Problem,
+    work: list[list[Chunk]],
+    line: Timeline,
+    by_slot: dict[Slot, list[Message]],
+    dropped: list[Message],
+    by_chunk: bool,
 ) -> dict[int, list[Refetch]]:
-    """By event. Keys arrive before the last one in which any rank reads them."""
+    """By event. A slab arrives before the last one in which any rank reads it.
 
-    def last_use(keys: Message) -> int:
-        source = keys.slot.chunk
+    Slabs start in batches, each as backward comes to the batch before it. A batch is one message,
+    or `by_chunk` all that one chunk is the first to need.
+    """
+
+    def uses(message: Message) -> Iterator[tuple[int, int]]:
+        """Events, each with its chunk."""
+        slot = message.slot
+        for out in line.outbound[slot.chunk] if message.has_queries else ():
+            if by_slot[out] and (slot.part == out.part or None in (slot.part, out.part)):
+                yield line.place(slot, line.inbound[slot.chunk][-1], out), slot.chunk
         readers = {
             index
-            for chunks, slab in zip(work, keys.slabs, strict=True)
-            for index in range(source, len(chunks))
-            if chunks[index].share == chunks[source].share
+            for chunks, slab in zip(work, message.slabs, strict=True)
+            for index in (range(slot.chunk, len(chunks)) if slab.kv_heads else ())
+            if chunks[index].share == chunks[slot.chunk].share
             and overlap(problem.kv_heads_of(chunks[index].heads), slab.kv_heads)
         }
-        return max(
-            line.place(q, keys.slot, out)
-            for index in readers
-            for q, out in product(line.inbound[index], line.outbound[index])
-            if any(not m.has_keys for m in by_slot[q]) and by_slot[out]
-        )
+        for index in readers:
+            for q, out in product(line.inbound[index], line.outbound[index]):
+                if any(m.has_queries for m in by_slot[q]) and by_slot[out]:
+                    yield line.place(q, slot, out), index
 
-    needed = {m: last_use(m) for of in by_slot.values() for m in of if m.has_keys}
-    order = sorted(needed, key=needed.__getitem__)
-    steps: dict[int, list[Refetch]] = defaultdict(list)
-    for message, following in zip(order, [None, *order], strict=False):
-        steps[needed[message]].append(Refetch(message, following))
-    if order:
-        steps[needed[order[-1]]].append(Refetch(None, order[-1]))
-    return steps
+    last_use = {message: max(uses(message)) for message in dropped}
+    batches: dict[object, list[Message]] = defaultdict(list)
+    for message in sorted(dropped, key=lambda message: last_use[message][0])[::-1]:
+        batches[last_use[message][1] if by_chunk else message].append(message)
+    steps: dict[int, list[Refetch]] = defaultdict(list)  # in backward's order
+    reached = None
+    for batch in batches.values():
+        needed = last_use[batch[0]][0]
+        steps[needed if reached is None else reached] += [Refetch(m, False) for m in batch]
+        for message in batch:
+            steps[last_use[message][0]].append(Refetch(message, True))
+        reached = needed
+    return {event: of_event[::-1] for event, of_event in steps.items()}
 
 
 def _key_readers(problem: Problem, work: list[list[Chunk]], rank: int) -> tuple[int, bool]:
