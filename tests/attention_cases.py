@@ -298,6 +298,8 @@ def pipelines(ranks):
         parts=st.integers(2, 4),
         row_groups=one_of(*(n for n in range(1, ranks + 1) if ranks % n == 0), ranks),
         balance=one_of(0, 0.6, 1, 1),
+        strip=one_of(0, 0, 0, 3, 8),
+        keep=one_of(True, True, False),
     )
 
 

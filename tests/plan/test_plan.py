@@ -174,7 +174,7 @@ def test_each_pair_is_computed_once_and_each_key_that_travels_is_read(ranks):
             }
             transfers = (step for step in plan.steps if type(step) is not Attend)
             schedules.add(
-                tuple((type(s), *(m and (m.slot, m.slabs) for m in s)) for s in transfers)
+                tuple((type(s), s.message.slot, s.message.slabs, *s[1:]) for s in transfers)
             )
         assert done == Counter((h, *pair) for h in range(heads) for pair in seen.nonzero().tolist())
         assert len(schedules) == 1

@@ -184,6 +184,7 @@ class Exchange:
         else:
             with traced("pack", route.name):
                 buffer = pack(layout, tensors, device=self._device)
+        del tensors, only  # Sums in fp32 make room for the buffer that receives.
         self._start(route, buffer, route.worker, route.owner)
 
     def receive_into(self, route: Route, tensors: Tensors, add: Flags) -> None:

@@ -1,6 +1,9 @@
 """A call's plan in words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from os import PathLike
 from typing import Any
 
@@ -13,6 +16,7 @@ from seqweave.plan import cost
 from seqweave.plan.footprint import footprint
 from seqweave.plan.problem import Division, Pipeline
 from seqweave.plan.replay import Replay
+from seqweave.plan.rows import union
 from seqweave.plan.work import Chunk
 
 
@@ -98,7 +102,7 @@ class Explanation:
             f"in {remote} all-to-all(s)",
         ]
         for rank, chunks in enumerate(plan.work):
-            described = (_describe(chunk, problem.queries.total) for chunk in chunks if chunk.heads)
+            described = (_describe(chunk, problem.queries.total) for chunk in _joined(chunks))
             lines.append(f"rank {rank}:".ljust(11) + (" | ".join(described) or "no heads"))
         return "\n".join(lines)
 
@@ -133,9 +137,18 @@ class Explanation:
     def _reason(self) -> str:
         if not self.automatic:
             return "set by chunks="
+        if self.pipeline.strip:
+            return "a long shard: the best predicted time with no second copy and bounded slabs"
         if self.pipeline == Pipeline():
             return "the serial exchange: overlap would cost more in calls than it hides"
         return "the best predicted time, with a small allowance for saving memory and bytes"
+
+
+def _joined(chunks: list[Chunk]) -> Iterator[Chunk]:
+    """With the strips of the same heads as one."""
+    busy = (chunk for chunk in chunks if chunk.rows)
+    for (heads, _), strips in groupby(busy, attrgetter("heads", "share")):
+        yield Chunk(heads, union(run for strip in strips for run in strip.rows))
 
 
 def _describe(chunk: Chunk, rows: int) -> str:

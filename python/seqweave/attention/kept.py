@@ -30,7 +30,7 @@ class _Record(NamedTuple):
     call: PlannedCall
     seed: Tensor | None
     forms: list[object]  # of the inputs
-    index: Tensor  # of the bundle that holds all but the output
+    contents: Tensor  # the index of the bundle that holds all but the output
     structure: object
     watches: list[Watch]  # on the output, and on each copy that a rerun has handed out
 
@@ -186,5 +186,5 @@ def _still_holds(record: _Record, inputs: Tensors, context: Context) -> bool:
 def _restored(run: _Run, record: _Record, inputs: Tensors) -> tuple[Tensor, Saved]:
     output = run.outputs[record.place].detach()
     record.watches.append(Watch(output))
-    tensors, _ = unbundle(run.bundles[record.place], record.index)
+    tensors, _ = unbundle(run.bundles[record.place], record.contents)
     return output, unflatten([*tensors, *inputs[:3], output.data], record.structure)

@@ -34,6 +34,8 @@ TYPICAL_CPU = Machine(
     far_link=2e7,
     byte_overhead=1e-9,
     edge_keys=256,
+    long_shard=2**15,
+    slab_rows=2**13,
     stride_loss=0.028,
 )
 TYPICAL_GPU = Machine(  # An H100, but for the links and the messages, which are assumed.
@@ -49,6 +51,8 @@ TYPICAL_GPU = Machine(  # An H100, but for the links and the messages, which are
     far_link=1e10,
     byte_overhead=5e-13,
     edge_keys=64,
+    long_shard=2**16,
+    slab_rows=2**17,  # about 8 waves of blocks
     second_kernel=1.75,
 )
 

@@ -128,14 +128,14 @@ def backward(
     }
     output_grads: dict[Message, Tensor] = {}
     shared = _sums_keys(plan)
-    dq, dk, dv = (_input_gradient(recipe, index) for index in range(3))
+    dq = _input_gradient(recipe, 0)
+    dkv: list[Tensor | None] = []  # Made late: by then a worker's sums for its keys may be gone.
     dmask, dsinks = (
         torch.zeros(x.shape, dtype=at_least_fp32(x.dtype), device=x.device)
         if x is not None and need
         else None
         for x, need in zip((mask, sinks), (needs.attn_mask, needs.sinks), strict=True)
     )
-
     returning = {} if plan.pipeline.keep else output_routes(plan, recipe.dtype, recipe.wire_dtype)
 
     def send(message: Message) -> None:
@@ -176,6 +176,11 @@ def backward(
         if plan.first_use[tile.out.message] is tile:
             del output_grads[tile.out.message], outputs[tile.out.message]
 
+    def key_gradients() -> list[Tensor | None]:
+        if not dkv:
+            dkv.extend((_input_gradient(recipe, 1), _input_gradient(recipe, 2)))
+        return dkv
+
     def refetch(message: Message, arrives: bool) -> None:
         forward_route = routes(plan, recipe.dtype, recipe.wire_dtype)[message]
         if arrives:
@@ -197,10 +202,11 @@ def backward(
             del slabs[step.message]
             exchange.send_to_owners(route[step.message], sums.pop(step.message).finish())
         elif type(step) is Start:
+            dk, dv = key_gradients() if step.message.has_keys else (None, None)
             exchange.receive_into(route[step.message], (dq, dk, dv), (False, shared, shared))
         elif type(step) is Refetch:
             refetch(*step)
-    return [dq, dk, dv, dmask, dsinks]
+    return [dq, *key_gradients(), dmask, dsinks]
 
 
 def _exchange(call: PlannedCall) -> Exchange:

@@ -30,6 +30,8 @@ class Machine(NamedTuple):
     far_link: float  # as `link`, from other machines
     byte_overhead: float  # compute time lost to each byte that a rank receives
     edge_keys: int  # computed in vain by each row that has a diagonal edge
+    long_shard: int  # tokens a rank, from which memory comes first
+    slab_rows: int  # of one head, that fill the device well enough
     stride_loss: float = 0.0  # of the kernel's speed, each time that a call's key heads double
     second_kernel: float = 1.0  # how many times as long the calls take that cuDNN does not get
     solo: float = 1.0  # how many times as fast a rank is while the others receive nothing

@@ -67,6 +67,7 @@ class Pipeline:
     row_groups: the ranks form this many groups of neighbours. Each group computes its own rows,
         and its ranks divide the heads. 1 divides by heads alone, and the number of ranks by rows.
     balance: the share, from 0 to 1, of its work above the mean that a rank lends to others.
+    strip: unless 0, the most rows of a chunk, and the most keys of a kernel call.
     keep: whether workers keep their q, k, v and output for backward. If not, it sends them again.
     """
 
@@ -79,11 +80,12 @@ class Pipeline:
     parts: int = 2
     row_groups: int = 1
     balance: float = 0.0
+    strip: int = 0
     keep: bool = True
 
     def __post_init__(self) -> None:
         least = {"chunks": 1, "ahead": 1, "first": 0, "last": 0, "parts": 2, "row_groups": 1}
-        for name, bound in least.items():
+        for name, bound in (least | {"strip": 0}).items():
             value = getattr(self, name)
             if not isinstance(value, int) or value < bound:
                 raise ValueError(f"Pipeline's {name} must be an integer >= {bound}, got {value!r}")
@@ -95,7 +97,7 @@ class Pipeline:
 
     @property
     def cuts_rows(self) -> bool:
-        return self.share_heads or self.first > 0 or self.last > 0 or self.row_groups > 1
+        return any((self.share_heads, self.first, self.last, self.row_groups > 1, self.strip))
 
     @property
     def division(self) -> Division:

@@ -62,7 +62,7 @@ class Replay:
 
     def predict(self, backward: bool, link_factor: float = 1.0) -> Prediction:
         machine, refetches = self._machine, backward and self._load.refetches
-        lends = self._load.division.balance > 0
+        lends, resends = self._load.division.balance > 0, backward and not self._pipeline.keep
         clock = link_free = wire = 0.0
         speed, launches = self._speed * (BACKWARD_WORK if backward else 1), self._launches
         stolen = self._load.stolen / (sum(self._load.wire) or 1)
@@ -79,10 +79,11 @@ class Replay:
                 launches += bool(elements) + HOST_MESSAGE * messages
                 if messages:
                     clock += stolen * seconds
-                    seconds = (seconds + key_seconds * refetches) / link_factor
+                    again = seconds if resends else key_seconds * refetches
+                    seconds = (seconds + again) / link_factor
                     arrives[slot] = link_free = max(link_free, clock + machine.latency) + seconds
                     wire += seconds
-        if refetches:  # Nothing covers the first keys' arrival.
+        if refetches or resends:  # Nothing covers the first keys' arrival.
             clock += max(transfer.key_wire for transfer in self._transfers.values())
         compute = sum(self._compute) * speed + self._load.stolen
         if lends:

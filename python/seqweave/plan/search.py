@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from seqweave.plan import bounded
 from seqweave.plan.cost import Load, Machine, Prediction, Setting, load_of
 from seqweave.plan.footprint import MEMORY_LIMIT, footprint, kept_limit
 from seqweave.plan.problem import MAX_PARTS, Division, Pipeline, Problem
@@ -34,6 +35,8 @@ class Tuned(NamedTuple):
 def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
     if problem.ranks == 1 or not problem.batch or not problem.pattern.area:
         return Pipeline()
+    if setting.may_cut_rows and bounded.is_long(problem, machine):
+        return _choose_bounded(problem, machine, setting)
     loads = [load_of(problem, d, machine, setting) for d in _divisions(problem, setting)]
     by_heads = [load for load in loads if load.division.row_groups == 1]
     best = min((_tune(load, machine, setting, None) for load in by_heads), key=lambda x: x.score)
@@ -46,6 +49,21 @@ def choose(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
             tuned = _tune(load, machine, setting, None if setting.training else _coarse(room))
             best = tuned if tuned.score < LEAST_GAIN * best.score else best
     return best.pipeline
+
+
+def _choose_bounded(problem: Problem, machine: Machine, setting: Setting) -> Pipeline:
+    """So many strips hide their own edges. Lending needs more slack than they leave."""
+    divisions = _divisions(problem, setting._replace(training=False))
+    loads = [load_of(problem, d, machine, setting) for d in divisions if not d.balance]
+    room = MEMORY_LIMIT * bounded.key_scratch(problem, loads[0], setting)
+    scored = [
+        (_bound(bounded.in_strips(problem, load, machine), machine, setting), load)
+        for load in loads
+        if load.division.row_groups == 1 or bounded.key_scratch(problem, load, setting) <= room
+    ]
+    least = min(score for score, _ in scored)
+    best = next(load for score, load in scored if LEAST_GAIN * score <= least)
+    return bounded.pipeline(problem, best, machine)
 
 
 @lru_cache(maxsize=16)

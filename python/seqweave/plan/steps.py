@@ -69,7 +69,7 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
     work = divide(problem, pipeline)
     line = timeline(pipeline, len(work[0]))
     drops_keys = pipeline.row_groups > 1 and footprint(problem, pipeline.division).refetches
-    by_slot = messages(problem, work, line, keys_apart=drops_keys)
+    by_slot = messages(problem, work, line, keys_apart=drops_keys or pipeline.strip > 0)
     dropped = [
         message
         for of_slot in by_slot.values()
@@ -77,7 +77,7 @@ def make_plan(problem: Problem, pipeline: Pipeline, rank: int, native: Native) -
         if message.inbound and (not pipeline.keep or (drops_keys and message.has_keys))
     ]
     placed: dict[int, list[Tile]] = defaultdict(list)
-    for tile in tiles(problem, work[rank], line, by_slot, rank, native):
+    for tile in tiles(problem, work[rank], line, by_slot, rank, native, pipeline.strip):
         placed[line.place(*(x.message.slot for x in (tile.q, tile.kv, tile.out)))].append(tile)
     refetching = _refetches(problem, work, line, by_slot, dropped, by_chunk=not pipeline.keep)
     steps = list(_steps(line, by_slot, placed, refetching))

@@ -41,6 +41,7 @@ def tiles(
     by_slot: dict[Slot, list[Message]],
     rank: int,
     native: Native,
+    most_keys: int,
 ) -> Iterator[Tile]:
     def holding(slots: list[Slot], field: str) -> list[Message]:
         return [m for slot in slots for m in by_slot[slot] if getattr(m.slabs[rank], field)]
@@ -56,7 +57,7 @@ def tiles(
                 rows = intersect(q.slabs[rank].rows, out.slabs[rank].rows)
                 span = rows, kv.slabs[rank].rows, Heads(len(heads), max(problem.widths))
                 if span not in calls:
-                    calls[span] = list(_calls(problem.pattern, *span, native))
+                    calls[span] = list(_calls(problem.pattern, *span, native, most_keys))
                 for call in calls[span]:
                     band = call.band
                     yield Tile(
@@ -80,9 +81,9 @@ def _uniform_groups(problem: Problem, q_heads: range, kv_heads: range) -> list[r
 
 
 def _calls(
-    pattern: Pattern, rows: Rows, keys: Rows, heads: Heads, native: Native
+    pattern: Pattern, rows: Rows, keys: Rows, heads: Heads, native: Native, most_keys: int
 ) -> Iterator[KernelCall]:
-    for run, some_keys in product(rows, keys):
+    for run, some_keys in _rectangles(pattern, rows, keys, most_keys * native.merges):
         edges = pattern.whole_documents(overlap(run, some_keys)) if native.documents else ()
         start, loose = run.start, []
         for call in packed_documents(pattern, edges, native, heads):
@@ -96,6 +97,20 @@ def _calls(
                 yield from packed_bands(list(calls), heads)
             else:
                 yield from _split(pattern, bands, native)
+
+
+def _rectangles(
+    pattern: Pattern, rows: Rows, keys: Rows, most_keys: int
+) -> Iterator[tuple[range, range]]:
+    """Keys are cut in step with the rows, which leaves one causal square and equal full ones."""
+    for run, some_keys in product(rows, keys):
+        if not most_keys:
+            yield run, some_keys
+        elif seen := intersect(pattern.seen_by((run,)), (some_keys,)):
+            span = range(seen[0].start, seen[-1].stop)
+            first = span.start - (span.start - run.start) % most_keys
+            for start in range(first, span.stop, most_keys):
+                yield run, overlap(span, range(start, start + most_keys))
 
 
 def _split(pattern: Pattern, bands: Iterator[Band], native: Native) -> Iterator[KernelCall]:

@@ -31,7 +31,9 @@ class Event(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, depth: int, first: int, last: int, parts: int, ahead: int) -> None:
+    def __init__(
+        self, depth: int, first: int, last: int, parts: int, ahead: int, is_frugal: bool
+    ) -> None:
         def slots(inbound: bool, chunk: int, is_cut: bool) -> list[Slot]:
             return [Slot(inbound, chunk, part) for part in (range(parts) if is_cut else [None])]
 
@@ -40,7 +42,7 @@ class Timeline:
         self.outbound = [slots(False, chunk, chunk >= depth - last) for chunk in range(depth)]
         arrivals = sorted((s for of in self.inbound for s in of), key=lambda slot: slot.part != OWN)
         self._arrival = {slot: index for index, slot in enumerate(arrivals)}
-        self.events = list(_with_transfers(list(self._computation(arrivals)), ahead))
+        self.events = list(_with_transfers(list(self._computation(arrivals)), ahead, is_frugal))
         self._places = {e.slot: index for index, e in enumerate(self.events) if e.kind == "attend"}
 
     def place(self, q: Slot, kv: Slot, out: Slot) -> int:
@@ -60,7 +62,8 @@ class Timeline:
 
 
 def timeline(pipeline: Pipeline, depth: int) -> Timeline:
-    return _cached(depth, pipeline.first, pipeline.last, pipeline.parts, pipeline.ahead)
+    edges = pipeline.first, pipeline.last, pipeline.parts
+    return _cached(depth, *edges, pipeline.ahead, pipeline.strip > 0)
 
 
 _cached = lru_cache(maxsize=1024)(Timeline)
@@ -71,7 +74,7 @@ def _finishing(slots: list[Slot]) -> Iterator[Event]:
         yield from (Event("attend", slot), Event("start", slot))
 
 
-def _with_transfers(computation: list[Event], ahead: int) -> Iterator[Event]:
+def _with_transfers(computation: list[Event], ahead: int, is_frugal: bool) -> Iterator[Event]:
     """Start inbound slots `ahead` chunks early, and wait for outbound ones as many late."""
     unsent = deque(slot for kind, slot in computation if kind == "wait" and slot.part != OWN)
     unfinished: deque[Slot] = deque()
@@ -89,6 +92,7 @@ def _with_transfers(computation: list[Event], ahead: int) -> Iterator[Event]:
         elif kind == "start":
             unfinished.append(slot)
             # Once every input is on its way, waiting would free memory that nothing needs.
-            while unsent and unfinished[0].chunk <= slot.chunk - ahead:
+            # Backward, though, starts at once on all that forward has left to the end.
+            while (unsent or is_frugal) and unfinished[0].chunk <= slot.chunk - ahead:
                 yield Event("wait", unfinished.popleft())
     yield from (Event("wait", slot) for slot in unfinished)

@@ -25,7 +25,8 @@ class Chunk(NamedTuple):
 def divide(problem: Problem, pipeline: Pipeline) -> list[list[Chunk]]:
     """By rank, padded with empty chunks to one length. Those of one index travel together."""
     groups, by_rank = row_groups(problem, pipeline.row_groups), shares(problem, pipeline.division)
-    work = [_chunks(problem, pipeline, groups, mine) for mine in by_rank]
+    strips = _strips(groups, pipeline.strip)
+    work = [_chunks(problem, pipeline, groups, strips, mine) for mine in by_rank]
     depth = max(map(len, work))
     if any(len(mine) > 1 for mine in by_rank):
         return [_spread(problem.pattern, chunks, depth) for chunks in work]
@@ -49,8 +50,20 @@ def cut_heads(heads: range, pieces: int, taper: bool, group_size: int) -> list[r
     return [overlap(run, heads) for run in consecutive(sizes, start)]
 
 
+def _strips(groups: list[RowGroup], most: int) -> list[list[Rows]]:
+    """By group. Each gets as many, some perhaps empty, so that ranks change heads together."""
+    if not most:
+        return [[group.rows] for group in groups]
+    starts = range(0, max(count(group.rows) for group in groups), most)
+    return [[take(group.rows, range(at, at + most)) for at in starts] for group in groups]
+
+
 def _chunks(
-    problem: Problem, pipeline: Pipeline, groups: list[RowGroup], mine: list[Share]
+    problem: Problem,
+    pipeline: Pipeline,
+    groups: list[RowGroup],
+    strips: list[list[Rows]],
+    mine: list[Share],
 ) -> list[Chunk]:
     costs = [share.heads * groups[share.group].area for share in mine]
     pieces = [pipeline.chunks]
@@ -58,7 +71,7 @@ def _chunks(
         pieces = [max(1, round(pipeline.chunks * cost / sum(costs))) for cost in costs]
         pieces[0] = max(pieces[0], min(pipeline.chunks, 2))
     own, *borrowed = (
-        list(_with_keys(problem, index, _cut(problem, groups[share.group], share, n, pipeline)))
+        list(_with_keys(problem, index, _cut(problem, strips[share.group], share, n, pipeline)))
         for index, (share, n) in enumerate(zip(mine, pieces, strict=True))
     )
     # Its own work covers the arrival of what a rank borrows, and the return.
@@ -67,30 +80,34 @@ def _chunks(
 
 
 def _cut(
-    problem: Problem, group: RowGroup, share: Share, pieces: int, pipeline: Pipeline
+    problem: Problem, strips: list[Rows], share: Share, pieces: int, pipeline: Pipeline
 ) -> list[tuple[range, Rows]]:
-    """Whole heads, then up to two that it has only some rows of."""
-    pattern, rows = problem.pattern, group.rows
-    if not rows:
+    """Whole heads, then up to two that it has only some rows of: the same part of each strip."""
+    pattern = problem.pattern
+    if not any(strips):
         return []
 
-    def place(fraction: float) -> int:
+    def place(rows: Rows, fraction: float) -> int:
         if not 0 < fraction < 1:
             return count(rows) * (fraction >= 1)
-        area = fraction * group.area
+        area = fraction * pattern.area_of(rows)
         return bisect_left(
             range(count(rows)), area, key=lambda n: pattern.area_of(take(rows, range(n)))
         )
 
+    def part(rows: Rows, head: int) -> Rows:
+        return take(rows, range(place(rows, share.start - head), place(rows, share.stop - head)))
+
     whole, touched = range(ceil(share.start), floor(share.stop)), share.touched_heads
-    ends = []
-    for head in sorted({*touched[:1], *touched[-1:]}):
-        if head not in whole:
-            places = range(place(share.start - head), place(share.stop - head))
-            ends.append((range(head, head + 1), take(rows, places)))
-    ends.sort(key=lambda end: -pattern.area_of(end[1]))
+    ends = [
+        (range(head, head + 1), [part(rows, head) for rows in strips])
+        for head in sorted({*touched[:1], *touched[-1:]})
+        if head not in whole
+    ]
+    ends.sort(key=lambda end: -sum(map(pattern.area_of, end[1])))
     runs = cut_heads(whole, pieces, pipeline.taper, problem.group_size)
-    return [(heads, rows) for heads in runs] + [end for end in ends if end[1]]
+    cuts = [(heads, strips) for heads in runs] + [end for end in ends if any(end[1])]
+    return [(heads, rows) for heads, of_heads in cuts for rows in of_heads]
 
 
 def _with_keys(problem: Problem, share: int, cuts: list[tuple[range, Rows]]) -> Iterator[Chunk]:
