@@ -18,7 +18,7 @@ from seqweave.integrations.settings import modules_of
 from seqweave.randomness import rank_stream
 from seqweave.sharded import Sharded, runs
 from seqweave.sharded.tensor import local, placed
-from seqweave.torch_private import children_of, hook_tables
+from seqweave.torch_private import hook_tables
 
 _LIBRARIES = "diffusers", "peft", "torch", "transformers"
 
@@ -38,15 +38,11 @@ def patch_for_memory(
 
 
 def _feed_forwards(block: nn.Module) -> Iterator[nn.Module]:
-    """The children in which a linear layer widens the tokens, and the last one narrows them again."""
-    for child in filter(lambda x: x is not None, children_of(block).values()):
+    """The children that narrow the tokens back to the width at which they took them."""
+    for child in block.children():
         layers = [x for x in child.modules() if isinstance(x, nn.Linear)]
-        widths = {(x.in_features, x.out_features) for x in layers}
-        if (
-            layers
-            and any(narrow == layers[0].in_features < wide for wide, narrow in widths)
-            and not hasattr(child, "processor")
-        ):
+        narrows = (x.in_features > x.out_features == layers[0].in_features for x in layers)
+        if any(narrows) and not hasattr(child, "processor"):
             yield child
 
 

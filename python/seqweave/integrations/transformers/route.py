@@ -72,8 +72,6 @@ class Route:
             self.traits = traits
         except Refusal as refusal:
             self._clear()
-            self.traits, self._masks.is_stock = None, True
-            self.border.clear()
             self.traits, self._masks.is_stock, self.reason = None, True, refusal.reason
             self.fallback.start()
             self.notices.on_sharded_tensors(type(self._decoder).__name__, refusal.reason)
