@@ -15,7 +15,9 @@ from seqweave.randomness import next_seed, seeded_stream
 from seqweave.tensors import at_least_fp32
 from seqweave.torch_private import SHARD_MARKS, gradient_hooks
 
-MOST_ROWS = 32768  # in a tile of a layer, over all samples. Much smaller ones are slow on a GPU.
+# Of a tile's hidden states. With less, a GPU would wait for the host. More would leave a CPU's cache.
+_ELEMENTS_ON_GPU, _ELEMENTS_ON_CPU = 1 << 27, 1 << 20
+_FEWEST_ROWS = 2048  # over which reading the weights is spread
 
 # From a tile and its part of each input to the results. All have their rows in dimension 1.
 Run = Callable[[range, list[Tensor]], Sequence[Tensor]]
@@ -45,8 +47,16 @@ class GradientSums:
         return self._sums
 
 
-def needs_tiles(batch: int, rows: int) -> bool:
-    return batch * rows > MOST_ROWS and rows > 1
+def most_rows(width: int, device: torch.device) -> int:
+    """In a tile of a layer, over all samples."""
+    elements = _ELEMENTS_ON_CPU if device.type == "cpu" else _ELEMENTS_ON_GPU
+    return max(elements // width, _FEWEST_ROWS)
+
+
+def needs_tiles(like: Tensor, sizes: Sequence[int]) -> bool:
+    """Whether any rank has more than a tile. `like` is [B, rows, width], and `sizes` their rows."""
+    is_long = like.shape[0] * max(sizes) > most_rows(like.shape[-1], like.device)
+    return is_long and min(sizes) > 2
 
 
 def obstacle_in(module: nn.Module) -> str | None:
@@ -65,9 +75,9 @@ class RowTiles:
     """Runs a module's code by tiles, and again in backward. A tile draws alike in every run."""
 
     def __init__(self, module: nn.Module, like: Tensor) -> None:
-        """`like` is [B, rows, ...]."""
+        """`like` is [B, rows, width]."""
         self._rows, self._device = like.shape[1], like.device.type
-        self._tiles = tiles_of(self._rows, MOST_ROWS // len(like))
+        self._tiles = tiles_of(self._rows, most_rows(like.shape[-1], like.device) // len(like))
         self._weights = [x for x in module.parameters() if x.requires_grad]
         self._seed = next_seed()
         self._dtype = torch.get_autocast_dtype(self._device)

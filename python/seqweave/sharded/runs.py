@@ -111,8 +111,8 @@ def is_thin(runs: Runs, ranks: int) -> bool:
 
 
 @_remembered
-def most_held(runs: Runs, ranks: int) -> int:
-    return max(held(runs, rank) for rank in range(ranks))
+def sizes(runs: Runs, ranks: int) -> tuple[int, ...]:
+    return tuple(held(runs, rank) for rank in range(ranks))
 
 
 def is_whole(runs: Runs) -> bool:

@@ -14,7 +14,12 @@ from seqweave.sharded.tensor import local
 models = pytest.importorskip("diffusers_models")
 
 TILE = 6
-small_tiles = mock.patch("seqweave.integrations.row_tiles.MOST_ROWS", TILE)
+small_tiles = mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: TILE)
+
+
+def wan():
+    config = models.WAN | {"ffn_dim": 50}
+    return models.diffusers.WanTransformer3DModel(**config), models.wan_inputs()
 
 
 def _most_rows(layer, run):
@@ -44,7 +49,7 @@ def _tiled(group, make, blocks):
 
 
 @pytest.mark.parametrize(
-    ("make", "name"), [(models.wan, "blocks.0.ffn"), (models.flux, "transformer_blocks.0.ff")]
+    ("make", "name"), [(wan, "blocks.0.ffn"), (models.flux, "transformer_blocks.0.ff")]
 )
 def test_a_feed_forward_runs_in_tiles(ranks, make, name):
     ranks(2).run(_tiled, make, name)
@@ -52,7 +57,7 @@ def test_a_feed_forward_runs_in_tiles(ranks, make, name):
 
 @small_tiles
 def _hooked(group):
-    model, reference, inputs = models.with_reference(group, models.wan)
+    model, reference, inputs = models.with_reference(group, wan)
     for one in model, reference:
         one.blocks[0].ffn.net[0].register_forward_hook(lambda *call: call[-1].roll(1, 1))
     with pytest.warns(match="FeedForward on all of a rank's tokens at once, because it has hooks"):

@@ -34,7 +34,10 @@ TILE = 8
 
 @contextmanager
 def small_tiles(strict=True):
-    with mock.patch("seqweave.integrations.row_tiles.MOST_ROWS", TILE), warnings.catch_warnings():
+    with (
+        mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: TILE),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("error" if strict else "default", "seqweave")
         yield
 
@@ -180,7 +183,7 @@ def test_a_layer_that_cannot_be_tiled_says_so_once(ranks):
 def _errors_in_bf16(group, autocasts):
     def gradients(model, tile):
         with (
-            mock.patch("seqweave.integrations.row_tiles.MOST_ROWS", tile),
+            mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: tile or 400),
             torch.autocast("cpu", enabled=autocasts and tile is not None),
         ):
             model(**labelled(1, 400)).loss.backward()

@@ -71,7 +71,8 @@ class _Tiled(Patch):
         if self.model is None or torch.compiler.is_compiling() or not is_usual:
             return self.original(*args, **kwargs)
         x = args[0]
-        if x.ndim != 3 or x.cut.dim != 1 or not needs_tiles(x.shape[0], _most_rows(x)):
+        sizes = runs.sizes(x.cut.runs, x.cut.ranks.size)
+        if x.ndim != 3 or x.cut.dim != 1 or not needs_tiles(x.rows, sizes):
             return self.original(x)
         if (reason := self._obstacle(x)) is not None:
             self.notices.untiled(type(self.module).__name__, reason)
@@ -94,8 +95,6 @@ class _Tiled(Patch):
         draws = any(part.training and getattr(part, "p", 0) for part in parts)
         if draws and runs.has_copies(x.cut.runs):
             return "its dropout needs one mask for the text that all ranks hold"
-        if runs.is_thin(x.cut.runs, x.cut.ranks.size):
-            return "some rank has hardly any of the tokens"
         if reason := obstacle_in(self.module):
             return reason
         if self._is_rowwise is None:
@@ -106,7 +105,3 @@ class _Tiled(Patch):
                 found = flaws_on_rows(self.module, self.original, x, ((x,), {}), SHORTEST)
             self._is_rowwise = not found
         return None if self._is_rowwise else "it does not treat each token by itself"
-
-
-def _most_rows(x: Sharded) -> int:
-    return runs.most_held(x.cut.runs, x.cut.ranks.size)

@@ -19,7 +19,7 @@ from seqweave.integrations.row_tiles import RowTiles, needs_tiles, obstacle_in
 from seqweave.integrations.transformers.forms import Forms, arguments_of
 from seqweave.integrations.transformers.patch import StandIn, is_unsplit
 from seqweave.integrations.transformers.private import offloads
-from seqweave.integrations.transformers.tiled_layer import TiledLayer, obstacle
+from seqweave.integrations.transformers.tiled_layer import TiledLayer, obstacle, running
 from seqweave.integrations.transformers.tokens import Tokens
 from seqweave.integrations.transformers.views import View, current, seeing, sees_whole
 from seqweave.torch_private import children_of, uncompiled
@@ -58,13 +58,13 @@ class Checkpoints:
         while self._placed:
             self._placed.popitem()[1].remove()
 
-    def rows_to_tile(self) -> int | None:
-        """This rank's count of each sample's tokens, if any rank has more than a tile."""
-        tokens = self.tokens
-        if tokens is None or tokens.layout is None or sees_whole():
+    def rows_to_tile(self, args: tuple[Any, ...]) -> int | None:
+        """This rank's count of each sample's tokens, if a module with `args` is to run in tiles."""
+        tokens, states = self.tokens, args[0] if args else None
+        if tokens is None or tokens.layout is None or not isinstance(states, Tensor):
             return None
         sizes = tokens.layout.sizes
-        is_long = needs_tiles(tokens.batch, max(sizes)) and min(sizes) > 2
+        is_long = states.dim() > 2 and needs_tiles(states, sizes)
         return sizes[tokens.group.rank] if is_long and torch.is_grad_enabled() else None
 
 
@@ -87,8 +87,8 @@ class _TiledEnd(_Part):
 
     @uncompiled
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        rows = self.owner.rows_to_tile()
-        is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        rows = self.owner.rows_to_tile(args)
+        is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor and not sees_whole()
         if rows is None or not is_usual or children_of(self.module) or obstacle_in(self.module):
             return self.original(*args, **kwargs)
         tiles = RowTiles(self.module, args[0])
@@ -100,6 +100,8 @@ class _Checkpointer(_Part):
 
     @uncompiled
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if running.is_tile:  # of a layer round this one
+            return function(*args, **kwargs)
         owner, checkpoint = self.owner, self.original
         tiled = self._tiled(function, args, kwargs)
         if tiled is not None:
@@ -119,7 +121,7 @@ class _Checkpointer(_Part):
         return output if tiled is None else tiled.output(output)
 
     def _tiled(self, function: Any, args: Any, kwargs: dict[str, Any]) -> TiledLayer | None:
-        rows, forms, layer = self.owner.rows_to_tile(), self.owner.forms, unwrap(self.module)
+        rows, forms, layer = self.owner.rows_to_tile(args), self.owner.forms, unwrap(self.module)
         if rows is None or forms is None:
             return None
         forward, calls_hooks = function, True
@@ -127,7 +129,9 @@ class _Checkpointer(_Part):
             forward, kwargs = partial(function.func, *function.args), function.keywords | kwargs
             calls_hooks = function.args != (layer,)
         reason: str | None = "not all of its outputs have a row for each token"
-        if forms.gives_rows(layer):
+        if sees_whole():
+            reason = "it has added code, which gets sharded tensors"
+        elif forms.gives_rows(layer):
             reason = obstacle(layer, arguments_of(layer).named(args, kwargs), calls_hooks)
         if reason is not None:
             self.owner.notices.untiled(type(layer).__name__, reason)

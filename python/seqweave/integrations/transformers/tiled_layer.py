@@ -8,6 +8,7 @@ results, and is stopped at the next call. That call then runs once, on the whole
 """
 
 import copy
+import threading
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,13 +30,20 @@ from seqweave.integrations.transformers.forms import (
 from seqweave.integrations.transformers.indexed import IndexedForward
 from seqweave.integrations.transformers.masks import Mask
 from seqweave.integrations.transformers.mixers import MixerMask
-from seqweave.integrations.transformers.patch import Inputs, StandIn
+from seqweave.integrations.transformers.patch import Inputs, StandIn, holding
 from seqweave.integrations.transformers.private import collected_outputs, collecting
 from seqweave.integrations.transformers.temperature import TunedForward
 from seqweave.torch_private import forward_hooks_on, hook_tables, tree_flatten, tree_unflatten
 
 _ROUTERS = "router_logits"  # which transformers' hooks collect from inside a layer
 _SAMPLE = range(2)  # rows whose run shows what the next stage is
+
+
+class _Running(threading.local):
+    is_tile = False
+
+
+running = _Running()
 
 
 class _Stop(BaseException):
@@ -122,7 +130,7 @@ class TiledLayer:
         named = {name: _intercepted(x, tile, meet) for name, x in named.items()}
         args, kwargs = arguments_of(self._layer).passed(named, self._positional)
         try:
-            with collecting(self._collects) as collected:
+            with collecting(self._collects) as collected, holding(running, "is_tile", True):
                 output = self._forward(*args, **kwargs)
         except _Stop:
             return reached.pop()
