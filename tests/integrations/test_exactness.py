@@ -306,10 +306,11 @@ ALIASES = {
     "a list of dimensions that changes": _changed_list,
     "a write by NumPy": _written_by_numpy,
     "a view that a Function changes": _dirty_view,
-    "TorchScript's write to a view": lambda b, x, t: (
-        torch.jit.script(_scripted)(x[:, 1:]).mean(1, True) + x
-    ),
 }
+if hasattr(torch.jit, "script"):  # until torch 2.16
+    ALIASES["TorchScript's write to a view"] = lambda b, x, t: (
+        torch.jit.script(_scripted)(x[:, 1:]).mean(1, True) + x
+    )
 BACKWARDS = {
     "a Function that clips": lambda b, x, t: function(torch.sin, clip)(x),
     "one that reads the length": lambda b, x, t: function(torch.sin, lambda g, _: g / len(g[0]))(x),
@@ -584,7 +585,7 @@ def _own_losses(group):
     torch.manual_seed(0)
     reference = _Outputs(BACKWARDS["a Function on whole keys"]).double()
     model = sw.parallelize(copy.deepcopy(reference), group)
-    model.wrap = reference.wrap = torch.jit.trace(lambda x: x.logsumexp(1), some_tokens())
+    model.wrap = reference.wrap = partial(torch.logsumexp, dim=1)
     model(some_tokens())[group.rank()].square().sum().backward()
     sw.average_grads(model, group)
     (reference(some_tokens()).square().sum() / 2).backward()

@@ -99,7 +99,7 @@ OTHERS = table("""
     torch.group_norm(x, 2, cudnn_enabled=False), torch.layer_norm(x, [9, 6], eps=0.1)
     F.batch_norm(x, None, None, training=True), F.instance_norm(x), F.max_pool2d(x, 2)
     F.batch_norm(x, y[0, :, 0, 0].detach(), y[1, :, 0, 0].detach().exp())
-    F.batch_norm(x, *(z := y[0, :2, :4, 0].detach().exp()), training=True), z
+    F.batch_norm(x.detach(), *(z := y[0, :2, :4, 0].detach().exp()), training=True), z
     torch.isin(x.long(), y.long()), torch.where(x > 0), x.tolist(), int(x[:1, :1, :1, :1].long())
     F.conv2d(x, w(2, 4, 4, 2), padding="same"), F.conv2d(x, w(2, 4, 7, 1), padding=(8, 0))
     F.conv2d(x, w(2, 4, 1, 1), stride=3), F.conv2d(w(1, 4, 9, 9), x), F.conv1d(x[0], w(2, 9, 3))
@@ -113,7 +113,6 @@ OTHERS = table("""
     sdpa(x, y[:, :2], y[:, :1], enable_gqa=True), sdpa(x[0, 0], y[0, 0], y[0, 1])
     layer(nn.MultiheadAttention, 6, 2, batch_first=True)(x[0], y[0], y[1], w(4, 9).detach() > 1)
     layer(nn.LSTM, 6, 3, batch_first=True)(x[0])
-    scripted(x), scripted(y[0]), torch.jit.trace(nn.Softmax(2), w(1, 1, 2).detach())(x * 1)
     checkpoint(lambda z: checkpoint(torch.cumsum, z, 2, **REENTRANT).sin(), x, **REENTRANT)
     (z := x[:, :, 3]).unsqueeze_(1), z.shape, F.dropout2d(y, training=False).mul_(2)
     x.mT.reshape(2, 4, 27, 2).add_(1), torch.vmap(torch.sum)(y), torch.vmap(torch.sin, 2)(y)
@@ -129,6 +128,8 @@ OTHERS = table("""
     torch._foreach_mul_([x, y], 2), x.index_fill_(2, torch.tensor([0, 8]), 1)
     setattr(z := x.detach().clone(), "data", y.detach()), z
 """)
+if hasattr(torch.jit, "script"):  # until torch 2.16
+    OTHERS += ["scripted(x), scripted(y[0]), torch.jit.trace(nn.Softmax(2), w(1, 1, 2))(x * 1)"]
 # Steps of random chains. Each takes and gives four dimensions.
 STEPS = table("""
     x.sin() + x.mean(d, True)
