@@ -1,14 +1,17 @@
 """A call of attention described by a few numbers, and its comparison with one process."""
 
 import itertools
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
 import seqweave as sw
 from properties import chance, one_of, sorted_points
+from seqweave.attention import call
 
 PER_ROW = "q", "k", "v", "cos", "sin"
 
@@ -233,6 +236,19 @@ def run_on_rank(group, case, attend=sw.attention):
     assert all(torch.equal(inputs[name], x) for name, x in before.items()), "an input changed"
     results = {"out": out.detach()} | {n: x.grad for n, x in inputs.items() if x.requires_grad}
     return {name: x.cpu() for name, x in results.items()}
+
+
+@contextmanager
+def long_from(tokens, slab_rows=None):
+    """In this process, "auto" takes a shard of so many tokens for a long one."""
+    machine_of = call.machine_of
+
+    def changed(*arguments):
+        machine = machine_of(*arguments)
+        return machine._replace(long_shard=tokens, slab_rows=slab_rows or machine.slab_rows)
+
+    with mock.patch.object(call, "machine_of", changed):
+        yield
 
 
 def run_all_on_rank(group, cases, attend=sw.attention):

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +18,8 @@ from attention_cases import Case, Form, assert_matches, calls, check, dense_atte
 from properties import for_all
 from seqweave.attention import schedule
 from seqweave.attention.kept import KeptAttention
+from seqweave.sharded import SequenceGroup, runs, whole
+from seqweave.sharded.tensor import Cut, cut_as
 from seqweave_ops import backend
 
 CASE = Case((5, 4), heads=4, kv_heads=2, sinks=True, form=Form(pairs=2)).but(is_causal=True)
@@ -182,6 +185,39 @@ def test_nested_checkpoints(ranks, outer, inner, is_inner_kept):
     case = Case((5, 4))
     attend = partial(nested_on_rank, outer=outer, inner=inner, is_inner_kept=is_inner_kept)
     assert_matches(case, ranks(2).run(run_on_rank, case, attend), attend=expected)
+
+
+def on_sharded_tensors(group, reentrant, writes):
+    def block(x):
+        out = F.scaled_dot_product_attention(x, x.cos(), x.sin(), is_causal=True)
+        if writes:
+            out = out[:, :, :2].mul_(2).sum(2, keepdim=True) + out
+        return out.sin()
+
+    def gradient(run):
+        x = torch.randn(1, 4, 9, 8, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        run(x).square().sum().backward()
+        return x.grad
+
+    def split(x):
+        cut = Cut(2, runs.even(9, group.size()), sequence_group)
+        return whole(kept_checkpoint(block, cut_as(x, cut), reentrant=reentrant))
+
+    sequence_group = SequenceGroup(group, False, {})
+    for _ in range(3):  # Later calls follow the recipes.
+        with counting_forwards() as spy:
+            total = gradient(split)
+        dist.all_reduce(total, group=group)
+        assert writes or spy.call_count == 1
+        # SDPA's own backward would refuse the write.
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            torch.testing.assert_close(total / group.size(), gradient(block))
+
+
+@KINDS
+@pytest.mark.parametrize("writes", [False, True])
+def test_on_sharded_tensors(ranks, reentrant, writes):
+    ranks(2).run(on_sharded_tensors, reentrant, writes)
 
 
 def bias_made_inside(q, k, v, group, attn_mask):

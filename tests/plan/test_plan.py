@@ -282,6 +282,41 @@ def test_keys_are_fetched_again_where_keeping_them_would_take_too_much(ranks):
     assert by_rows.kept <= 1.25 * by_heads.kept
 
 
+def test_slabs_that_were_not_kept_travel_during_the_chunk_before():
+    plan = make_plan(problem(2, 64, 8, 4), sw.Pipeline(4, strip=16, keep=False), 0, Native())
+    started, chunks, arrived = {}, 0, set()
+    for step in reversed(plan.steps):
+        chunks += type(step) is Attend
+        if type(step) is Refetch and not step.arrives:
+            started[step.message] = chunks
+        elif type(step) is Refetch:
+            assert chunks - started.pop(step.message) == min(chunks, 1)
+            arrived.add(step.message)
+    assert chunks == 16 and arrived == set(plan.inbound)
+
+
+@pytest.mark.parametrize("machine", [TYPICAL_CPU, TYPICAL_GPU])
+@pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
+def test_only_long_shards_go_in_strips_whose_size_does_not_grow(machine, setting):
+    def chosen(rows):
+        return search.choose(problem(8, 8 * rows, 32, 8, 128, high=0), machine, setting)
+
+    short, long, longer = (chosen(n * machine.long_shard - (n == 1)) for n in (1, 2, 8))
+    assert short.keep and not short.strip
+    assert not long.keep and long.strip == longer.strip > 0
+
+
+def test_ranks_that_share_heads_keep_step_through_the_strips():
+    job = problem(8, 2**20, 28, 4, width=128, high=0)
+    chosen = search.choose(job, TYPICAL_GPU, TRAINING)
+    work = divide(job, chosen)
+    slowest = (
+        max(len(chunk.heads) * job.pattern.area_of(chunk.rows) for chunk in together)
+        for together in zip(*work, strict=True)
+    )
+    assert chosen.strip and sum(slowest) <= 1.01 * 28 * job.pattern.area / 8
+
+
 @pytest.mark.parametrize("ranks", [2, 5, 8])
 def test_a_balanced_order(ranks):
     def balanced(lengths):

@@ -1,5 +1,6 @@
 """What attention asks of CUDA and NCCL."""
 
+import gc
 import itertools
 import weakref
 from collections import OrderedDict
@@ -13,10 +14,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqweave as sw
-from attention_cases import Case, calls, run_on_rank
+from attention_cases import Case, calls, long_from, run_on_rank
 from commands import python
 from properties import for_all
 from seqweave.attention import lossy_sums
+from seqweave.attention.kept import KeptAttention
 from seqweave.attention.kernels import sdpa, uploads
 from seqweave_ops import launcher
 from stand_in_gpu import Trace, assert_paired, launches, lone_rank, reading_as, record
@@ -97,6 +99,77 @@ def test_a_warm_call_never_waits_for_the_device(group, pattern):
 def test_some_of_those_divisions_fetch_keys_again(group):
     plan = sw.explain(*launches.inputs(TOKENS // 8), group, chunks=DIVISIONS["rows"])
     assert "keys fetched again" in str(plan)
+
+
+LONG = 131_072
+LONG_PATTERNS = {
+    "causal": lambda tokens: {"is_causal": True},
+    "zigzag": lambda tokens: {"is_causal": True, "order": "zigzag"},
+    **{
+        f"documents of about {n}": lambda tokens, n=n: {
+            "is_causal": True,
+            "cu_seqlens": launches.documents(tokens // n, tokens),
+        }
+        for n in (1024, 65_536)
+    },
+}
+
+
+def backward_growth(group, pattern, heads=32, kv_heads=8):
+    """Of the peak, in widths a token, with q, k, v, the output and their gradients."""
+
+    def peak(rows):
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        qkv = launches.inputs(rows, heads, kv_heads)
+        out = sw.attention(*qkv, group, **pattern(rows * group.size()))
+        torch.cuda.reset_peak_memory_stats()
+        # Autograd's own thread would let go of the inputs only a moment later.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(out, qkv, torch.empty_like(out))
+        return torch.cuda.max_memory_allocated() - before
+
+    return (peak(2 * LONG) - peak(LONG)) / (LONG * heads * 128 * 2)
+
+
+@pytest.mark.parametrize("pattern", LONG_PATTERNS)
+def test_a_long_shard_needs_little_beside_the_callers_tensors(group, pattern):
+    assert 5 <= backward_growth(group, LONG_PATTERNS[pattern]) <= 6.5
+    with long_from(4 * LONG):
+        assert backward_growth(group, LONG_PATTERNS[pattern]) > 7
+
+
+def test_a_long_shard_with_as_many_key_heads(group):
+    assert 8 <= backward_growth(group, lambda tokens: {}, 40, 40) <= 10.5
+
+
+@pytest.mark.parametrize("rows", [LONG, LONG - 1000])
+def test_a_long_shard_hides_its_transfers_and_stays_on_cudnn(group, rows):
+    for trace in launches.warm_call(group, launches.inputs(rows), is_causal=True):
+        kernels = [call.subject for call in trace if call.is_attention]
+        assert len(kernels) == 4 * 36 and all(trace.overlaps())
+        assert set(kernels) == trace.cudnn_graphs and len(trace.cudnn_graphs) <= 6
+        assert not trace.in_flight() and not trace.of("sync")
+
+
+@pytest.mark.parametrize("rows", [TOKENS // 8, LONG])
+def test_a_kept_call_holds_one_width_and_its_replay_launches_nothing(group, rows):
+    qkv, kept = launches.inputs(rows), KeptAttention()
+    attend = partial(
+        sw.attention, group=group, is_causal=True, chunks="auto" if rows == LONG else 4
+    )
+    attend(*qkv)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with kept.recording(), torch.no_grad():
+        attend(*qkv)
+    tensors = kept.release()
+    gc.collect()
+    assert torch.cuda.memory_allocated() - before <= 1.02 * qkv[0].nbytes
+    with kept.replaying(tensors):
+        forward, backward = launches.traced(attend, qkv)
+    assert not forward.launches and not forward.of("send", "receive", "sync")
+    assert all(backward.overlaps()) and not backward.in_flight() and not backward.of("sync")
 
 
 def wait_if_behind(x):

@@ -7,6 +7,8 @@ from seqweave.plan.cost import CUDNN_SHAPES
 from seqweave.plan.steps import Attend, RankPlan, Start, Wait
 from seqweave.plan.tiles import Region, Tile
 
+WORTH_A_GRAPH = 0.01  # of the work of a plan in strips, which takes far longer than cuDNN's builds
+
 
 @lru_cache(maxsize=16)
 def overlapped_tiles(plan: RankPlan) -> frozenset[int]:
@@ -44,5 +46,12 @@ def cudnn_tiles(plan: RankPlan, is_masked: bool) -> frozenset[int]:
             band = tile.band
             shape = len(band.rows), len(band.keys), band.sides
             alike[shape, layout(tile.q), layout(tile.kv)].append(tile)
-    by_work = sorted(alike.values(), key=lambda x: -len(x) * len(x[0].heads) * x[0].band.area)
-    return frozenset(id(tile) for tiles in by_work[:CUDNN_SHAPES] for tile in tiles)
+
+    def work(tiles: list[Tile]) -> int:
+        return len(tiles) * len(tiles[0].heads) * tiles[0].band.area
+
+    by_work, count = sorted(alike.values(), key=work, reverse=True), CUDNN_SHAPES
+    if plan.pipeline.strip:
+        least = WORTH_A_GRAPH * sum(map(work, by_work))
+        count = sum(work(tiles) >= least for tiles in by_work)
+    return frozenset(id(tile) for tiles in by_work[:count] for tile in tiles)

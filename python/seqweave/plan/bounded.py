@@ -10,6 +10,7 @@ from seqweave.plan.shares import row_groups
 
 # So many times larger are slabs of queries that stay on their rank, since they need no buffers.
 AT_HOME = 4
+MOST_SHRINKING = 4  # of a strip, for many heads or samples. Its merges cost more as it shrinks.
 
 
 def is_long(problem: Problem, machine: Machine) -> bool:
@@ -21,9 +22,10 @@ def pipeline(problem: Problem, load: Load, machine: Machine) -> Pipeline:
     is_at_home = load.division.row_groups == problem.ranks
     lanes = 1 if machine.lane_rows else machine.lanes
     heads = problem.group_size if is_at_home else 1
-    rows = machine.slab_rows * (AT_HOME if is_at_home else 1) // heads
+    rows = machine.slab_rows * (AT_HOME if is_at_home else 1) // (heads * problem.batch)
+    rows = max(rows, ceil(machine.slab_rows / MOST_SHRINKING))
     chunks = ceil(load.heads / (heads * lanes))
-    return Pipeline(chunks, **load.division._asdict(), strip=max(1, rows), keep=False)
+    return Pipeline(chunks, **load.division._asdict(), strip=rows, keep=False)
 
 
 def in_strips(problem: Problem, load: Load, machine: Machine) -> Load:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from seqweave.plan.bands import Native
@@ -117,6 +117,7 @@ def _steps(
                 yield Start(message) if kind == "start" else Wait(message)
             elif (kind == "wait") == slot.inbound:
                 yield from (Start(message), Wait(message))
+    yield from refetching.get(len(line.events), ())
 
 
 def _refetches(
@@ -156,13 +157,14 @@ def _refetches(
     for message in sorted(dropped, key=lambda message: last_use[message][0])[::-1]:
         batches[last_use[message][1] if by_chunk else message].append(message)
     steps: dict[int, list[Refetch]] = defaultdict(list)  # in backward's order
-    reached = None
-    for batch in batches.values():
+    starts = [[Refetch(message, False) for message in batch] for batch in batches.values()]
+    for index, batch in enumerate(batches.values()):
         needed = last_use[batch[0]][0]
-        steps[needed if reached is None else reached] += [Refetch(m, False) for m in batch]
+        if not index:  # The first tile waits for these, so they go ahead of the gradients.
+            steps[len(line.events) if by_chunk else needed] += starts[0]
+        steps[needed] += chain(*starts[index + 1 : index + 2])
         for message in batch:
             steps[last_use[message][0]].append(Refetch(message, True))
-        reached = needed
     return {event: of_event[::-1] for event, of_event in steps.items()}
 
 
