@@ -1,6 +1,7 @@
 """`parallelize` for transformers' language models.
 
     Head         labels, loss and logits_to_keep of a model with a language-model head
+    LoneHead     that head without the decoder, so that the loss can run on tiles of tokens
     Decoder      whole inputs in, this rank's tokens through the embedding and the layers
     Route        which of the decoder's code runs on plain rows, by its origin and a rehearsal
     Border       the edges round foreign code, such as a hook, which is handed sharded tensors

@@ -31,6 +31,16 @@ class Notices:
                 stacklevel=1,
             )
 
+    @uncompiled
+    def holds_logits(self, what: str, reason: str) -> None:
+        if (key := f"the logits of {what}") not in self._given:
+            self._given.add(key)
+            warnings.warn(
+                f"seqweave holds {key} for all of a rank's tokens at once, because {reason}. That "
+                "is exact, but takes much more memory. See docs/transformers.md",
+                stacklevel=1,
+            )
+
 
 class Fallback:
     """Hands the blocks of `module` sharded tensors, from its first run until it is stopped."""

@@ -1,6 +1,7 @@
 """The language-model head: the whole batch's loss or logits, from each rank's own tokens."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -8,18 +9,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_reduce
 from seqweave.integrations.randomness import drawing
-from seqweave.integrations.transformers import rehearsal, trl_trainers
+from seqweave.integrations.transformers import liger, lone_head, rehearsal, trl_trainers
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.bounds import Bound
 from seqweave.integrations.transformers.decoder import Decoder, HeadRequest
 from seqweave.integrations.transformers.forms import converted
+from seqweave.integrations.transformers.head_tiles import sum_over_tiles, tile_tokens
 from seqweave.integrations.transformers.layout import TokenLayout
+from seqweave.integrations.transformers.lone_head import LoneHead
 from seqweave.integrations.transformers.origin import Origins, origins_of_head
 from seqweave.integrations.transformers.patch import (
     Forward,
@@ -33,10 +36,12 @@ from seqweave.integrations.transformers.patch import (
 from seqweave.integrations.transformers.private import LOSS_FUNCTION
 from seqweave.sharded import Sharded, runs, whole
 from seqweave.sharded.tensor import Cut, fitted, local
-from seqweave.torch_private import uncompiled
+from seqweave.torch_private import CALL, uncompiled
 
 IGNORED = -100
 _ATTRIBUTE = "_seqweave_head"
+
+Around = Callable[[lone_head.Forward, Inputs], ModelOutput]  # calls the model's forward
 
 
 @dataclass
@@ -45,12 +50,28 @@ class Scoring:
 
     targets: Tensor
     options: tuple[object, ...]  # for the ranks to agree on
+    in_tiles: Around  # gives "scores" for the tokens that the head runs on
     layout: TokenLayout | None = None  # the head's answer; None if it ran whole
-    logits: Tensor | None = None  # its answer if it cannot run on slices. They behave as the whole.
+
+    def own_targets(self) -> Tensor:
+        return self.targets if self.layout is None else self.layout.own(self.targets, 1)
 
 
 def head_of(model: object) -> "Head | None":
     return vars(model).get(_ATTRIBUTE)
+
+
+@uncompiled
+def restore_head(model: nn.Module) -> None:
+    """Put the `Head` in front of a forward that has since taken its place."""
+    if (head := head_of(model)) is not None and liger.has_displaced_head(model):
+        head.replace(model, "forward", head)
+
+
+def _call_with_head(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A hook would be too late, since torch looks the forward up first."""
+    restore_head(model)
+    return getattr(type(model), CALL)(model, *args, **kwargs)
 
 
 def check_targets(targets: Tensor, inputs: Inputs) -> None:
@@ -97,9 +118,10 @@ class Head(Forward):
         self._takes_indices = takes_indices and not decoder.trims_tokens
         script = partial(rehearsal.rehearse_head, module, decoder.module, self._run_alone)
         self._rehearsal = rehearsal.Rehearsal(module, script)
-        self._loss_adds_up = False
+        self._traits = rehearsal.HeadTraits()
         self._found = Origins([], {}, set())
         self.split.set_attribute(module, _ATTRIBUTE, self)
+        self.split.set_attribute(module, CALL, partial(_call_with_head, module))
 
     def rehearse(self) -> None:
         self._decoder.rehearse()
@@ -120,17 +142,38 @@ class Head(Forward):
     def _choose(self, batch: int) -> bool:
         """Tell whether the head can run on plain rows."""
         traits = self._rehearsal.finding(batch, self._found.parts)
-        self._loss_adds_up = not isinstance(traits, str) and traits.loss_adds_up
+        self._traits = rehearsal.HeadTraits() if isinstance(traits, str) else traits
         if self._found.hooked:
             return False
         if isinstance(traits, str) and not self._found.foreign:
             self._say_why(traits)
-        return not isinstance(traits, str) and (traits.has_kernels or not self._found.foreign)
+        # A keyword may ask in evaluation for a kernel that was seen only in training.
+        has_kernels = any(x.has_kernels for x in self._rehearsal.findings())
+        return not isinstance(traits, str) and (has_kernels or not self._found.foreign)
 
     def _say_why(self, reason: str) -> None:
         if self._decoder.route.traits is not None:  # Or the decoder has said it for the model.
             what = f"the head of {type(self.module).__name__}"
             self._decoder.route.notices.on_sharded_tensors(what, reason)
+
+    @uncompiled
+    def _takes_tiles(self, inputs: Inputs, takes_rows: bool = True) -> bool:
+        """If not, say why, where the logits are large."""
+        if takes_rows:
+            reason = lone_head.obstacle(self.module, self._decoder.module) or self._traits.untiled
+        elif self._found.hooked or self._found.foreign:
+            reason = "its head has hooks or added code"
+        else:
+            reason = "its head runs on sharded tensors"
+        if reason is not None and self._exceeds_a_tile(inputs):
+            self._decoder.route.notices.holds_logits(type(self.module).__name__, reason)
+        return reason is None
+
+    @uncompiled
+    def _exceeds_a_tile(self, inputs: Inputs, layout: TokenLayout | None = None) -> bool:
+        given = tokens_or_embeddings(inputs)
+        sizes = self.split.sizes(given.shape[1]) if layout is None else layout.sizes
+        return len(given) * max(sizes) > tile_tokens(self.module, given.device)
 
     def _refuse_new_hooks(self) -> None:
         self._look()
@@ -156,15 +199,20 @@ class Head(Forward):
         has_labels = inputs.get("labels") is not None
         scoring, is_short = inputs.pop("scoring", None), length < self.split.size
         is_fused = inputs.get(trl_trainers.FUSED)
-        if has_labels and takes_rows and not (self._loss_adds_up or is_fused):
+        if has_labels and takes_rows and not (self._traits.loss_adds_up or is_fused):
             self._say_why("its loss is not transformers' sum over shift_labels")
             takes_rows = False
         if not takes_rows and not (is_fused and self._leaves_fused_head_alone()):
+            if scoring is not None or (has_labels and not (is_fused or self.whole_logits)):
+                self._takes_tiles(inputs, takes_rows=False)
             output = self._on_sharded_tensors(inputs, scoring)
-        elif scoring is not None and not is_short:
-            scoring.layout = self._decoder.layout(inputs)
+        elif scoring is not None:
+            scoring.layout = None if is_short else self._decoder.layout(inputs)
             bound = self._bound(scoring.targets, inputs)
-            output = self._run(inputs, HeadRequest(keep_split=scoring.layout, bounds=(bound,)))
+            request = HeadRequest(keep_split=scoring.layout, bounds=(bound,))
+            output = self._run(
+                inputs, request, scoring.in_tiles if self._takes_tiles(inputs) else None
+            )
         elif is_fused and not is_short:
             output = self._with_fused_head(inputs | {"use_cache": False})
         elif is_short or self.whole_logits:
@@ -185,8 +233,6 @@ class Head(Forward):
     @uncompiled
     def _on_sharded_tensors(self, inputs: Inputs, scoring: Scoring | None) -> Any:
         """The head gets the whole batch, and the decoder's output as a sharded tensor."""
-        if scoring is not None:
-            inputs = {name: x for name, x in inputs.items() if name != "logits_to_keep"}
         bounds = () if scoring is None else (self._bound(scoring.targets, inputs),)
         # TRL's kernel takes addresses.
         request = HeadRequest(as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds)
@@ -194,7 +240,6 @@ class Head(Forward):
         with shadowing(self.module, **{LOSS_FUNCTION: _causal_loss} if is_stock else {}):
             output = self._run(inputs, request)
         if scoring is not None:
-            scoring.logits = output["logits"]
             return output
         is_split = isinstance(output.get("logits"), Sharded)
         if is_split and inputs.get("labels") is not None and not self.whole_logits:
@@ -216,21 +261,41 @@ class Head(Forward):
             scope=scope if draws_on_shards else None,
         )
 
-    def _run(self, inputs: Inputs, request: HeadRequest) -> ModelOutput:
+    def _run(
+        self, inputs: Inputs, request: HeadRequest, around: Around | None = None
+    ) -> ModelOutput:
         with ExitStack() as scope:
             request = self._completed(request, inputs, scope)
             scope.enter_context(holding(self._decoder, "request", request))
-            output: ModelOutput = self.original(
-                **inputs | {"use_cache": False, "return_dict": True}
-            )
+            inputs = inputs | {"use_cache": False, "return_dict": True}
+            output = self.original(**inputs) if around is None else around(self.original, inputs)
         return output
 
     def _run_alone(self, inputs: Inputs) -> ModelOutput:
         return self._run(inputs, HeadRequest(alone=True))
 
     def _with_loss(self, inputs: Inputs) -> ModelOutput:
-        output = self._run_on_own_labels(inputs, self._decoder.layout(inputs))
+        layout = self._decoder.layout(inputs)
+        is_fused = inputs.get(liger.SKIP_LOGITS)
+        if is_fused is None:
+            is_fused = self._traits.is_fused
+        tiles = not is_fused and self._exceeds_a_tile(inputs, layout) and self._takes_tiles(inputs)
+        output = self._run_on_own_labels(inputs, layout, self._loss_in_tiles if tiles else None)
         return type(output)(**{**output, "logits": None})
+
+    def _loss_in_tiles(self, forward: lone_head.Forward, inputs: Inputs) -> ModelOutput:
+        def loss(head: lone_head.Forward, states: Tensor, targets: Tensor) -> Tensor:
+            targets = targets.contiguous()
+            return head(states, labels=targets, shift_labels=targets, **counted)["loss"]
+
+        counted = {"num_items_in_batch": inputs["num_items_in_batch"]}
+        head, targets = LoneHead(self.module, self._decoder.module, forward), inputs["labels"]
+        ignored = targets.new_full((len(targets), 1), inputs.get("ignore_index", IGNORED))
+        # This loss is just the terms that need no labels, such as the experts'.
+        output = head.on_first_token(inputs | {"labels": ignored, "shift_labels": ignored})
+        most = tile_tokens(self.module, tokens_or_embeddings(inputs).device)
+        output["loss"] = output["loss"] + sum_over_tiles(head, loss, targets, most)
+        return output
 
     def _with_fused_head(self, inputs: Inputs) -> ModelOutput:
         """TRL's head gives values for each token in the place of logits."""
@@ -244,7 +309,9 @@ class Head(Forward):
                 output[name] = layout.whole(value, 1)[:, : -1 if shifts else None]
         return output
 
-    def _run_on_own_labels(self, inputs: Inputs, layout: TokenLayout) -> ModelOutput:
+    def _run_on_own_labels(
+        self, inputs: Inputs, layout: TokenLayout, around: Around | None = None
+    ) -> ModelOutput:
         """The loss is the whole batch's, and what has a row for each token is still split."""
         ignored = inputs.get("ignore_index", IGNORED)
         targets = inputs.get("shift_labels")
@@ -262,7 +329,8 @@ class Head(Forward):
             "shift_labels": targets,
             "num_items_in_batch": count / self.split.size,
         }
-        output = self._run(inputs | part, HeadRequest(keep_split=layout, bounds=(bound,)))
+        output = self._run(inputs | part, HeadRequest(keep_split=layout, bounds=(bound,)), around)
+        liger.join_figures(output, targets != ignored, layout)
         output["loss"] = all_reduce(output["loss"], self.split.group, op="mean", check=False)
         return output
 

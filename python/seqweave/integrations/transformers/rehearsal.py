@@ -25,7 +25,9 @@ from seqweave.integrations.transformers.forms import (
     arguments_of,
     converted,
 )
+from seqweave.integrations.transformers.head_tiles import for_each_token
 from seqweave.integrations.transformers.layout import Layer
+from seqweave.integrations.transformers.lone_head import LoneHead
 from seqweave.integrations.transformers.origin import Origins, package_of
 from seqweave.integrations.transformers.patch import Inputs, shadowing
 from seqweave.integrations.transformers.positions import NUMBERINGS, Numbering
@@ -58,8 +60,10 @@ class Traits(NamedTuple):
 
 
 class HeadTraits(NamedTuple):
-    loss_adds_up: bool  # whether it is a sum over `shift_labels`
-    has_kernels: bool  # in foreign code, which therefore needs plain rows
+    loss_adds_up: bool = False  # whether it is a sum over `shift_labels`
+    has_kernels: bool = False  # in foreign code, which therefore needs plain rows
+    is_fused: bool = False  # whether it forms no logits for that loss
+    untiled: str | None = None  # why it cannot run without its decoder
 
 
 class Rehearsal(Generic[Finding]):
@@ -301,10 +305,19 @@ def rehearse_head(
     if getattr(decoder.config, "output_router_logits", False):
         quiet["output_router_logits"] = False
 
-    def on(states: Tensor, **inputs: object) -> ModelOutput:
-        given = type(outputs[-1])(last_hidden_state=states)
-        with shadowing(decoder, forward=lambda *_, **__: given), undone(model):
+    def forward(**inputs: object) -> ModelOutput:
+        with undone(model):
             return run(inputs | quiet)
+
+    def on(states: Tensor, call: Callable[..., Any] = forward, **inputs: object) -> Any:
+        given = type(outputs[-1])(last_hidden_state=states)
+        with shadowing(decoder, forward=lambda *_, **__: given):
+            return call(**inputs)
+
+    def in_tiles(**inputs: object) -> Tensor:
+        head = LoneHead(model, decoder, forward)
+        head.on_first_token(inputs)
+        return for_each_token(head, lambda run, x, _: run(x)["logits"], ids, ids.numel())
 
     def attempt(number: int, trial: Trial) -> None:
         given = trial.given(states.roll(number, 1)[:, trial.rows], 1)
@@ -316,14 +329,22 @@ def rehearse_head(
     if (flaw := _lasting_flaw(attempt)) is not None:
         refuse(model, flaw.reason)
     targets, count = ids.flip(1), 3.0
+    labelled = partial(on, states, input_ids=ids, labels=ids, num_items_in_batch=count)
     with kernels.watching(model):
-        logits = on(states, input_ids=ids)["logits"].float().flatten(0, 1)
-        labelled = on(
-            states, input_ids=ids, labels=ids, shift_labels=targets, num_items_in_batch=count
-        )
-    expected = F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
-    adds_up = _agree([labelled["loss"].float().view(1, 1) * count], [expected.view(1, 1)])
-    return HeadTraits(adds_up, bool(kernels.callers))
+        logits = on(states, input_ids=ids)["logits"].float()
+        output = labelled(shift_labels=targets)
+    expected = F.cross_entropy(
+        logits.flatten(0, 1), targets.flatten().to(logits.device), reduction="sum"
+    )
+    adds_up = _agree([output["loss"].float().view(1, 1) * count], [expected.view(1, 1)])
+    # A small term that ignores the labels, such as a z-loss, would count once for each tile.
+    adds_up = adds_up and not labelled(shift_labels=torch.full_like(ids, -100))["loss"]
+    try:
+        is_same = _agree([on(states, in_tiles, input_ids=ids).float()], [logits])
+        untiled = None if is_same else "its head reads more than the last hidden state"
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        untiled = f"its head fails without its decoder ({type(error).__name__}: {error})"
+    return HeadTraits(adds_up, bool(kernels.callers), output.get("logits") is None, untiled)
 
 
 def _lasting_flaw(run: Callable[[int, Trial], None]) -> Flaw | None:

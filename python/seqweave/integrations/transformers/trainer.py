@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from seqweave.integrations.installed import split_of
+from seqweave.integrations.installed import split_of, unwrap
 from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.evaluation import evaluation_loop
 from seqweave.integrations.transformers.groups import Groups
+from seqweave.integrations.transformers.head import restore_head
 from seqweave.integrations.transformers.patch import shadowing
 from seqweave.integrations.transformers.private import (
     COUNT_LABELS,
@@ -80,6 +81,7 @@ class _SharedSamples:
     def _load(
         self, prepare: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        restore_head(unwrap(self._trainer.model))  # Trainer applies Liger when training starts.
         with shadowing(self._trainer.accelerator, prepare_data_loader=prepare):
             return stock(*args, **kwargs)
 
