@@ -41,7 +41,8 @@ class Samples:
         for vector in map(sample, tensors):
             vector = keep(vector) if keep else vector
             if vector.is_cpu:
-                self._on_host.append(_as_integers(vector).numpy())
+                # `numpy()` would fix the storage's size, and FSDP frees a weight by resizing it.
+                self._on_host.append(np.from_dlpack(_as_integers(vector)))
             else:
                 self._alike[vector.device, vector.dtype].append(vector)
 
