@@ -2,6 +2,7 @@
 
 import warnings
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -11,9 +12,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.census.compare import Finding, compare
 from benchmarks.census.language_sizes import VOCABULARY, build
+from seqweave.integrations.transformers import head_tiles
 
 MODEL_TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _TOKENS = 13  # No count of ranks divides it, and it is longer than any window.
+_TILE_BYTES = 6 * 4 * VOCABULARY * 8  # On a CPU, three tokens of each sample.
+_NOTICES = "seqweave runs", "seqweave holds"
 
 
 def causal_model(group: ProcessGroup, model_type: str) -> Finding:
@@ -25,9 +29,12 @@ def causal_model(group: ProcessGroup, model_type: str) -> Finding:
     except Exception as error:
         reason = " ".join(str(error).split())[:150]
         return Finding("not built", detail=f"{type(error).__name__}: {reason}")
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with (
+        warnings.catch_warnings(record=True, action="always") as said,
+        mock.patch.object(head_tiles, "TILE_BYTES", _TILE_BYTES),
+    ):
         finding = compare(model, _losses, group)
-    notices = [text for x in said if (text := str(x.message)).startswith("seqweave runs")]
+    notices = [text for x in said if (text := str(x.message)).startswith(_NOTICES)]
     if notices and finding.verdict in ("split", "exact"):
         return finding._replace(detail=notices[0].partition(". That is exact")[0])
     return finding

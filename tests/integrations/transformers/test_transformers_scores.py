@@ -136,8 +136,8 @@ def _memory_and_bad_calls(group):
     model, ids = sw.parallelize(tiny(vocab_size=8192), group), labelled(1, 40)["input_ids"]
     with saved_bytes(model) as saved, linear_inputs() as seen:
         token_scores(model, ids, slice_tokens=5, input_ids=ids)
-    rows = [x.shape[1] for x, _ in seen[model.lm_head.weight]]
-    assert rows[1:] == [5] * 4 and rows[0] == 1
+    rows = [x.shape[1] for weight, calls in seen.items() if len(weight) == 8192 for x, _ in calls]
+    assert [n for n in rows if n > 1] == [5] * 4
     assert sum(saved.values()) < 20 * 8192 * 4  # the size of this rank's logits
 
     for targets, keywords, reason in (

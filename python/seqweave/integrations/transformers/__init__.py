@@ -31,7 +31,7 @@ from seqweave.integrations.transformers.architecture import (
 from seqweave.integrations.transformers.decoder import Decoder, Outer
 from seqweave.integrations.transformers.fallback import General, Notices
 from seqweave.integrations.transformers.generation import Generate
-from seqweave.integrations.transformers.head import Head
+from seqweave.integrations.transformers.head import Head, restore_head
 from seqweave.integrations.transformers.patch import Whole
 from seqweave.integrations.transformers.scores import TokenScores, token_scores
 from seqweave.integrations.transformers.trainer import share_samples
@@ -52,7 +52,7 @@ def install(model: Any, split: Split) -> None:
         outermost = Head(model, decoder)
         Generate(model, split)
         if model.base_model is not model:
-            Backbone(model, decoder)
+            Backbone(model, decoder, restore_head)
     elif model is not decoder.module:
         Whole(model, split)
     if _can_run(model):  # Otherwise the first forward rehearses.

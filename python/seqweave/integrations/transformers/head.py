@@ -289,12 +289,12 @@ class Head(Forward):
             return head(states, labels=targets, shift_labels=targets, **counted)["loss"]
 
         counted = {"num_items_in_batch": inputs["num_items_in_batch"]}
-        head, targets = LoneHead(self.module, self._decoder.module, forward), inputs["labels"]
-        ignored = targets.new_full((len(targets), 1), inputs.get("ignore_index", IGNORED))
+        most = tile_tokens(self.module, tokens_or_embeddings(inputs).device)
+        head, targets = LoneHead(self.module, self._decoder.module, forward, most), inputs["labels"]
+        ignored = torch.full_like(targets[:most, :1], inputs.get("ignore_index", IGNORED))
         # This loss is just the terms that need no labels, such as the experts'.
         output = head.on_first_token(inputs | {"labels": ignored, "shift_labels": ignored})
-        most = tile_tokens(self.module, tokens_or_embeddings(inputs).device)
-        output["loss"] = output["loss"] + sum_over_tiles(head, loss, targets, most)
+        output["loss"] = output["loss"] + sum_over_tiles(head, loss, targets)
         return output
 
     def _with_fused_head(self, inputs: Inputs) -> ModelOutput:

@@ -35,9 +35,9 @@ def _tiles_in(targets: Tensor, most: int) -> list[Tile]:
 
 
 @uncompiled
-def sum_over_tiles(head: LoneHead, work: Work, targets: Tensor, most: int) -> Tensor:
+def sum_over_tiles(head: LoneHead, work: Work, targets: Tensor) -> Tensor:
     """Of a `work` that gives one number. Its gradients are taken at once, and scaled later."""
-    tiles = _Tiles(head, work, targets, most)
+    tiles = _Tiles(head, work, targets)
     tensors = tiles.tensors()
     # What underflows or overflows in fp16 depends on the loss scale, which only backward knows.
     is_fp16 = torch.float16 in (tiles.autocast_dtype, *(x.dtype for x in tensors))
@@ -47,16 +47,16 @@ def sum_over_tiles(head: LoneHead, work: Work, targets: Tensor, most: int) -> Te
 
 
 @uncompiled
-def for_each_token(head: LoneHead, work: Work, targets: Tensor, most: int) -> Tensor:
+def for_each_token(head: LoneHead, work: Work, targets: Tensor) -> Tensor:
     """Of a `work` that gives [b, t, ...]. Backward must repeat it, to weigh each token."""
-    tiles = _Tiles(head, work, targets, most)
+    tiles = _Tiles(head, work, targets)
     return _Repeated.apply(tiles, *tiles.tensors())
 
 
 class _Tiles:
-    def __init__(self, head: LoneHead, work: Work, targets: Tensor, most: int) -> None:
+    def __init__(self, head: LoneHead, work: Work, targets: Tensor) -> None:
         self._head, self._work, self._targets = head, work, targets
-        self._tiles = _tiles_in(targets, most)
+        self._tiles = _tiles_in(targets, head.most)
         self._unlent: list[Tensor] = []  # weights that are read outside their own modules
         self._device, self._seed = "cpu", next_seed()
         self.autocast_dtype: torch.dtype | None = None
@@ -69,8 +69,9 @@ class _Tiles:
             self.autocast_dtype = torch.get_autocast_dtype(self._device)
         if torch.is_grad_enabled():
             with self._running([x.detach() for x in weights]) as head:
-                first = self._work(head, states.detach()[:, :1], self._targets[:, :1])
-            self._unlent = _leaves(first)
+                first = self._tiles[0][0], slice(1)
+                value = self._work(head, states.detach()[first], self._targets[first])
+            self._unlent = _leaves(value)
         return [*lent, *self._unlent]
 
     def values(self, tensors: Sequence[Tensor]) -> Tensor:

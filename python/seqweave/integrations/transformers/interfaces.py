@@ -33,6 +33,8 @@ _IGNORED = frozenset(
         "output_router_logits",
         "position_ids",
         "return_dict",
+        "return_predicted_tokens",
+        "return_token_accuracy",
         "shift_labels",
         "skip_logits",
         "sliding_window",

@@ -1,7 +1,7 @@
 """Runs a model's own head on any hidden states, without its decoder and without gathering weights.
 
 Only the model's forward knows all that it does to its logits. So that forward runs once as usual,
-but its head is given one token. FSDP and ZeRO then gather and reduce as in any step, and meanwhile
+but its head is given only first tokens. FSDP and ZeRO then gather and reduce as in any step, and meanwhile
 each module of the head lends its whole weights. Later calls use those, with the decoder and the
 gathering hooks taken out, so ranks may make different numbers of them.
 """
@@ -37,7 +37,8 @@ _GATHERERS = "torch.distributed.fsdp", "torch.distributed._composable", "deepspe
 class LoneHead:
     """For one forward. It keeps no tensor after `lent`, so autograd decides how long they live."""
 
-    def __init__(self, model: Any, decoder: Any, forward: Forward) -> None:
+    def __init__(self, model: Any, decoder: Any, forward: Forward, most: int) -> None:
+        self.most = most  # tokens in one call, over all samples
         self._model, self._decoder, self._forward = model, decoder, forward
         self._backbone: nn.Module | None = None  # whose output the head reads
         self._output_type: Callable[..., ModelOutput] = ModelOutput
@@ -48,7 +49,10 @@ class LoneHead:
         self._dtypes: dict[nn.Module, tuple[torch.dtype, torch.dtype]] = {}  # in and out
 
     def on_first_token(self, inputs: Inputs) -> ModelOutput:
-        """The whole forward. Its logits must lead to the loss, with a gradient of zero."""
+        """The whole forward, for at most `most` samples' logits. They must reach the loss.
+
+        Their gradient is zero, but FSDP and ZeRO wait for it.
+        """
         with ExitStack() as hooks:
             self._prepare(inputs, hooks)
             return self._forward(**inputs)
@@ -113,7 +117,7 @@ class LoneHead:
             return
         self._output_type, states = type(output), output["last_hidden_state"]
         output["last_hidden_state"], *self._lent = _Lend.apply(
-            False, states.detach()[:, :1], states
+            False, states.detach()[: self.most, :1], states
         )
         self._parts = _parts_beside(self._model, module)
         gatherers = [x for x in self._parts if _gathering_hooks(x)]

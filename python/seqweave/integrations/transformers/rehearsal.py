@@ -315,9 +315,9 @@ def rehearse_head(
             return call(**inputs)
 
     def in_tiles(**inputs: object) -> Tensor:
-        head = LoneHead(model, decoder, forward)
+        head = LoneHead(model, decoder, forward, ids.numel())
         head.on_first_token(inputs)
-        return for_each_token(head, lambda run, x, _: run(x)["logits"], ids, ids.numel())
+        return for_each_token(head, lambda run, x, _: run(x)["logits"], ids)
 
     def attempt(number: int, trial: Trial) -> None:
         given = trial.given(states.roll(number, 1)[:, trial.rows], 1)

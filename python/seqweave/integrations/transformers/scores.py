@@ -20,7 +20,12 @@ from seqweave.integrations.transformers.head import (
 from seqweave.integrations.transformers.head_tiles import for_each_token, tile_tokens
 from seqweave.integrations.transformers.lone_head import Forward, LoneHead, obstacle
 from seqweave.integrations.transformers.origin import origins_of_head
-from seqweave.integrations.transformers.patch import Inputs, is_unsplit, shadowing
+from seqweave.integrations.transformers.patch import (
+    Inputs,
+    is_unsplit,
+    shadowing,
+    tokens_or_embeddings,
+)
 from seqweave.sharded import whole
 from seqweave.sharded.tensor import fitted, local, placed
 
@@ -100,10 +105,11 @@ class _Scorer:
         return tuple((scores if layout is None else layout.whole(scores, 1)).unbind(-1))
 
     def _in_tiles(self, forward: Forward, inputs: Inputs) -> ModelOutput:
-        head = LoneHead(self._model, self._decoder, forward)
+        head = LoneHead(
+            self._model, self._decoder, forward, self._most(tokens_or_embeddings(inputs))
+        )
         logits = head.on_first_token(inputs)["logits"]
-        targets = self._scoring.own_targets()
-        scores = for_each_token(head, self._of_states, targets, self._most(logits))
+        scores = for_each_token(head, self._of_states, self._scoring.own_targets())
         return ModelOutput(scores=scores + logits[..., :0].sum().to(scores))
 
     def _of_states(self, head: Forward, states: Tensor, targets: Tensor) -> Tensor:
@@ -123,8 +129,8 @@ class _Scorer:
         scores = torch.cat(slices).unflatten(0, targets.shape)
         return scores if cut is None else whole(placed(scores, cut))
 
-    def _most(self, logits: Tensor) -> int:
-        return self._slice_tokens or tile_tokens(self._model, logits.device)
+    def _most(self, beside: Tensor) -> int:
+        return self._slice_tokens or tile_tokens(self._model, beside.device)
 
     def _scores(self, logits: Tensor, targets: Tensor) -> Tensor:
         ids = targets.clamp(min=0)

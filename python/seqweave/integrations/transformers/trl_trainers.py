@@ -33,13 +33,17 @@ class Backbone(Forward):
 
     `share_samples` puts the `Head` in front again. But before that, a trainer's constructor may
     compute reference log-probabilities, with a batch for each rank.
+
+    Liger's forward calls it past the `Head` too, once, if PEFT has skipped the model's own call.
     """
 
-    def __init__(self, model: Any, decoder: Decoder) -> None:
+    def __init__(self, model: Any, decoder: Decoder, restore_head: Callable[[Any], None]) -> None:
         super().__init__(model.base_model, decoder.split, model)
-        self._decoder = decoder
+        self._decoder, self._restore_head = decoder, restore_head
 
     def run(self, inputs: Inputs) -> Any:
+        if self._decoder.request is None:
+            self._restore_head(self.model)
         is_direct = self._decoder.request is None and not torch.is_grad_enabled()
         if is_direct and _fused_head_comes_first(self.model):
             return in_turns(lambda batch: self.original(**batch), inputs, self.split.group)
