@@ -1,7 +1,7 @@
 """Time a Llama's checkpointed step beside a plain one, stock checkpointing, and DeepSpeed's.
 
-Stock checkpointing is split by seqweave too, but has no tiles and runs attention again. DeepSpeed is
-its Ulysses, with its tiled MLP and loss under stock checkpointing. The link is used as it is.
+Stock checkpointing is split by seqweave too, but has no tiles and runs attention again. DeepSpeed
+is its Ulysses, with its tiled MLP and loss under stock checkpointing. The link is used as it is.
 """
 
 import argparse
@@ -116,7 +116,8 @@ def main() -> None:
         times, peaks, share = launch.run(measure, ranks, case, args.repeats, absence is None)[0]
         lines = [f"{name}: {case.tokens} tokens, attention {share:.0%} of the plain step"]
         lines += [
-            f"  {who:16}{x.median * 1e3:9.1f} ms, spread {x.spread:4.0%}{peaks[who] / 2**20:9.1f} MiB"
+            f"  {who:16}{x.median * 1e3:9.1f} ms, spread {x.spread:4.0%}"
+            f"{peaks[who] / 2**20:9.1f} MiB"
             for who, x in times.items()
         ]
         for other, most in (MOST.get(name, {}) | {STOCK: MOST_OVER_STOCK}).items():

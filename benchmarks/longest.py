@@ -1,4 +1,4 @@
-"""Peak memory for each token of a rank in a checkpointed training step, and so the longest sequence.
+"""Peak memory for each token of a rank in a checkpointed step, and so the longest sequence.
 
 A width is one token's hidden state. What each layer keeps is the slope between two depths, and the
 working set is the rest of the slope between lengths. With CUDA, this process is one rank of 8 on

@@ -15,7 +15,7 @@ from seqweave.randomness import next_seed, seeded_stream
 from seqweave.tensors import at_least_fp32
 from seqweave.torch_private import SHARD_MARKS, gradient_hooks
 
-# Of a tile's hidden states. With less, a GPU would wait for the host. More would leave a CPU's cache.
+# Of a tile's hidden states. With less a GPU waits for the host, and more leaves a CPU's cache.
 _ELEMENTS_ON_GPU, _ELEMENTS_ON_CPU = 1 << 27, 1 << 20
 _FEWEST_ROWS = 2048  # over which reading the weights is spread
 

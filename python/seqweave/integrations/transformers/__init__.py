@@ -1,6 +1,7 @@
 """`parallelize` for transformers' language models.
 
     Head         labels, loss and logits_to_keep of a model with a language-model head
+    LoneHead     that head without the decoder, so that the loss can run on tiles of tokens
     Decoder      whole inputs in, this rank's tokens through the embedding and the layers
     Route        which of the decoder's code runs on plain rows, by its origin and a rehearsal
     Border       the edges round foreign code, such as a hook, which is handed sharded tensors
@@ -32,7 +33,7 @@ from seqweave.integrations.transformers.architecture import (
 from seqweave.integrations.transformers.decoder import Decoder, Outer
 from seqweave.integrations.transformers.fallback import General
 from seqweave.integrations.transformers.generation import Generate
-from seqweave.integrations.transformers.head import Head
+from seqweave.integrations.transformers.head import Head, restore_head
 from seqweave.integrations.transformers.patch import Whole
 from seqweave.integrations.transformers.scores import TokenScores, token_scores
 from seqweave.integrations.transformers.trainer import share_samples
@@ -53,7 +54,7 @@ def install(model: Any, split: Split) -> None:
         outermost = Head(model, decoder)
         Generate(model, split)
         if model.base_model is not model:
-            Backbone(model, decoder)
+            Backbone(model, decoder, restore_head)
     elif model is not decoder.module:
         Whole(model, split)
     if _can_run(model):  # Otherwise the first forward rehearses.
