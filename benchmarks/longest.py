@@ -4,17 +4,21 @@ A width is one token's hidden state. What each layer keeps is the slope between 
 working set is the rest of the slope between lengths. With CUDA, this process is one rank of 8 on
 torch's fake backend, with real shapes. That also runs under the stand-in driver:
 
-    .venv-diffsynth/bin/python tests/stand_in_gpu/run.py -m benchmarks.longest
+    .venv-diffsynth/bin/python tests/stand_in_gpu/run.py -m stand_in_gpu.longest
 
 Without CUDA, 2 real ranks train a narrow Llama on short documents.
 """
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,9 +29,12 @@ import seqweave as sw
 from benchmarks import memory, timing
 from benchmarks.arguments import positive
 from benchmarks.blocks import among_echoes
+from benchmarks.host import RANKS
 from benchmarks.report import verdict
+from benchmarks.scaling import cluster
 from benchmarks.suites import Target
 from seqweave import launch
+from seqweave_ops import backend
 
 KEEP, RERUN, OFFLOAD = MODES = "default", "keep_attention=False", "offload=True"
 MOST_KEPT = {KEEP: 2.1, RERUN: 1.1, OFFLOAD: 0.05}
@@ -63,10 +70,30 @@ NARROW = Shape("llama", 128, 32, _heads(8, 2, 16) | {"intermediate_size": 448})
 
 
 class Slopes(NamedTuple):
-    """In widths a token."""
+    working: float  # widths a token
+    kept: float  # the same, by each layer
+    fixed: float  # bytes at any length, which are mostly one tile's
 
-    working: float
-    kept: float  # by each layer
+
+@contextmanager
+def one_rank_on_nvlink() -> Iterator[dist.ProcessGroup]:
+    """Its peers send zeros. A transfer holds its buffers until it is dropped, as NCCL's does."""
+
+    def receive(_: object, recv: torch.Tensor, *others: object) -> object:
+        return SimpleNamespace(wait=recv.zero_, buffers=others)
+
+    transport = SimpleNamespace(
+        **dict.fromkeys(("all_to_all", "all_gather", "reduce_scatter"), receive),
+        **dict.fromkeys(
+            ("all_reduce", "broadcast"), lambda _, x, __: SimpleNamespace(wait=lambda: x)
+        ),
+    )
+    with (
+        among_echoes() as group,
+        backend.use("auto", transport),
+        mock.patch("seqweave.attention.call.machine_of", lambda *_: cluster(RANKS, None)),
+    ):
+        yield group
 
 
 def language_config(shape: Shape, depth: int) -> Any:
@@ -132,7 +159,7 @@ def slopes(
     slope = [(high - low) / (b - a) / width for (a, b), (low, high) in steps]
     deeper = (at(more, rows[-1]) - at(more, rows[-2])) / (rows[-1] - rows[-2]) / width
     kept = (deeper - slope[-1]) / (more - few)
-    return Slopes(max(slope) - few * kept, kept)
+    return Slopes(max(slope) - few * kept, kept, peaks[-1] - slope[-1] * width * rows[-1])
 
 
 def main() -> None:
@@ -143,22 +170,25 @@ def main() -> None:
     parser.add_argument("--vocabularies", nargs="+", type=positive, default=[1024, 32768])
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.filterwarnings("ignore", category=FutureWarning)
     if args.rows and (len(args.rows) < 2 or args.rows != sorted(set(args.rows))):
         parser.error("--rows takes at least two rising lengths")
     goals: list[Target] = []
 
     def show(name: str, shape: Shape, mode: str, found: Slopes, has_target: bool) -> None:
         each = (found.working + shape.layers * max(found.kept, 0)) * shape.width * 2
-        length = f"{8 * FREE_BYTES / each / 1e6:8.2f}M" * torch.cuda.is_available()
-        print(f"{name:20}{mode:22}{found.working:8.1f}{found.kept:8.2f}{length}", flush=True)
+        longest = RANKS * (FREE_BYTES - found.fixed) / each
+        cells = f"{found.working:8.1f}{found.kept:8.2f}{found.fixed / 2**30:11.2f}"
+        cells += f"{longest / 1e6:11.2f}M" * torch.cuda.is_available()
+        print(f"{name:20}{mode:22}{cells}", flush=True)
         if has_target:
             goals.append(Target(f"{name}, {mode}: working set", found.working, MOST_WORKING))
             goals.append(Target(f"{name}, {mode}: kept", found.kept, MOST_KEPT[mode]))
 
-    print(f"{'widths a token':42} working    kept" + "  8 x 70 GiB" * torch.cuda.is_available())
+    print(f"{'widths a token':42} working    kept  fixed GiB" + "  8 x 70 GiB" * torch.cuda.is_available())
     if torch.cuda.is_available():
         rows = args.rows or [131072, 262144, 524288]
-        with among_echoes() as group:
+        with one_rank_on_nvlink() as group:
             for name, shape in ((name, SHAPES[name]) for name in args.only):
                 for mode in (x for x in args.modes if (x, shape.family) != (OFFLOAD, "wan")):
                     found = slopes(group, torch.device("cuda"), shape, mode, rows)

@@ -82,7 +82,7 @@ class Split:
 
     def like(self, group: ProcessGroup, **options: Any) -> "Split":
         """A new one with these settings, but for `options`."""
-        settings = {"check": self.check, "keep_attention": self.keep_attention}
+        settings: dict[str, Any] = {"check": self.check, "keep_attention": self.keep_attention}
         return Split(group, **self.options | settings | options)
 
     def branch(self, **options: Any) -> "Split":

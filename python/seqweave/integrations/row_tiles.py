@@ -28,6 +28,18 @@ def tiles_of(rows: int, most: int) -> list[range]:
     return consecutive(shard_sizes(rows, max(1, -(-rows // max(most, 1)))))
 
 
+def tile_gradients(roots: Any, leaves: Sequence[Tensor], starts: Any) -> list[Tensor | None]:
+    """As `torch.autograd.grad`, past the weights' hooks, which are for the sum over all tiles."""
+    tables = [(table, dict(table)) for table in map(gradient_hooks, leaves) if table]
+    try:
+        for table, _ in tables:
+            table.clear()
+        return list(torch.autograd.grad(roots, leaves, starts, allow_unused=True))
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
 class GradientSums:
     """Of some weights, over tiles. Returned once, they fire DDP's and FSDP's hooks once."""
 
@@ -64,8 +76,6 @@ def obstacle_in(module: nn.Module) -> str | None:
     for weight in module.parameters():
         if hasattr(weight, "device_mesh") or not SHARD_MARKS.isdisjoint(vars(weight)):
             return "its weights are sharded while it runs"
-        if gradient_hooks(weight):
-            return "a weight has a hook on its gradient"
     if any(isinstance(x, ProcessGroup) for m in modules_of(module) for x in vars(m).values()):
         return "a part of it has a process group"
     return None
@@ -133,7 +143,7 @@ class RowTiles:
         self, run: Run, inputs: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]
     ) -> list[Tensor | None]:
         """Of the inputs, then of the weights."""
-        found: list[Tensor | None] = [None] * len(inputs)
+        by_rows: dict[int, Tensor] = {}
         sums = GradientSums([*inputs, *self._weights])
 
         def differentiate(tile: range) -> None:
@@ -146,24 +156,20 @@ class RowTiles:
                 return
             (roots, starts), leaves = zip(*used, strict=True), [*parts, *self._weights]
             wanted = [x for x in leaves if x.requires_grad]
-            got = iter(torch.autograd.grad(roots, wanted, starts, allow_unused=True))
+            got = iter(tile_gradients(roots, wanted, starts))
             terms = [next(got) if x.requires_grad else None for x in leaves]
             for index, x in enumerate(inputs):
                 if (term := terms[index]) is not None and self._has_rows(x):
-                    total = found[index] = (
-                        x.new_zeros(x.shape) if found[index] is None else found[index]
-                    )
-                    self.part(total, tile).copy_(term)
+                    if index not in by_rows:
+                        by_rows[index] = x.new_zeros(x.shape)
+                    self.part(by_rows[index], tile).copy_(term)
                     terms[index] = None
             sums.add(terms)
 
         with torch.random.fork_rng(devices=[]):  # Ranks with more tiles would draw ahead.
             for tile in self._tiles:
                 differentiate(tile)
-        totals = sums.totals()
-        return [x if y is None else y for x, y in zip(totals, found, strict=False)] + totals[
-            len(found) :
-        ]
+        return [by_rows.get(index, x) for index, x in enumerate(sums.totals())]
 
 
 class _InTiles(torch.autograd.Function):

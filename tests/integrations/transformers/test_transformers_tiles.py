@@ -152,13 +152,14 @@ def _other_ways(group):
     model.activation_checkpointing_enable(offload=True)
     for one in model, reference:
         one.model.layers[0].register_forward_hook(lambda *call: call[-1].flip(1))
+        one.model.layers[1].mlp.up_proj.weight.register_hook(lambda grad: grad / grad.norm())
         output = one(**labelled(1, 41), output_hidden_states=True)
         loss = output.loss + output.hidden_states[1].square().mean() + one(**padded(27)).loss
         loss.backward(retain_graph=True)
         loss.backward()
     sw.average_grads(model, group)
     assert_same_gradients(model, reference)
-    assert_same_step(copy.deepcopy(model), reference, group, padded(27))
+    assert_same_step(*map(copy.deepcopy, (model, reference)), group, padded(27))
 
 
 def test_torchs_wrapper_offloading_hooks_on_layers_and_several_passes(ranks):

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqweave.integrations.row_tiles import GradientSums, tiles_of
+from seqweave.integrations.row_tiles import GradientSums, tile_gradients, tiles_of
 from seqweave.integrations.transformers.lone_head import Forward, LoneHead
 from seqweave.randomness import next_seed, seeded_stream
 from seqweave.torch_private import inner_saving_hooks, uncompiled
@@ -101,9 +101,9 @@ class _Tiles:
                 part = given if given is None or given.dim() == 0 else given[tile]
                 sources = [*sums.weights, *([rows] if needed[0] else [])]
                 with torch.autocast(self._device, enabled=False):  # as in any backward
-                    found = list(torch.autograd.grad(value, sources, part, allow_unused=True))
+                    found = tile_gradients(value, sources, part)
                 if of_states is not None:
-                    of_states[tile] = found.pop()
+                    of_states[tile] = cast(Tensor, found.pop())
                 sums.add(found)
                 totals.append(value.detach().sum())
                 del found  # It is as large as the head.

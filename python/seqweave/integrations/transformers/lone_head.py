@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from seqweave.integrations.checkpoints import CHECKPOINTERS
 from seqweave.integrations.installed import is_a
 from seqweave.integrations.transformers.architecture import has_language_head
 from seqweave.integrations.transformers.patch import Inputs, shadowing, unsplit
-from seqweave.integrations.transformers.private import CHECKPOINTERS
 from seqweave.torch_private import (
     CALL,
     COMPILED_CALL,
