@@ -64,6 +64,7 @@ class KeptAttention:
 
     def recording(self) -> AbstractContextManager[None]:
         """Round the function's first run."""
+        self._records, self._outputs, self._bundles = {}, [], []
         return _running(self._records, self._outputs, self._bundles, is_first=True)
 
     def release(self) -> list[Tensor]:
