@@ -88,7 +88,8 @@ EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cud
     return cudaSuccess;
   }
   enqueue("copy", stream, "to host", bytes);
-  std::memset(to, byte_read, bytes);
+  // No one reads offloaded activations, and filling them would take the memory that they claim.
+  if (bytes < (1 << 24) || type_of(to) != cudaMemoryTypeHost) std::memset(to, byte_read, bytes);
   // Only a copy into pinned memory lets the host go on.
   return type_of(to) == cudaMemoryTypeHost ? cudaSuccess : cudaStreamSynchronize(stream);
 }
