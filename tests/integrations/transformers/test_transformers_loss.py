@@ -40,7 +40,8 @@ from language_models import (  # noqa: E402
     tiny,
 )
 from seqweave.integrations.installed import split_of  # noqa: E402
-from seqweave.integrations.transformers import head_tiles, token_scores  # noqa: E402
+from seqweave.integrations.transformers import head_tiles, share_samples, token_scores  # noqa: E402
+from test_transformers_trainer import as_torchrun, make_trainer  # noqa: E402
 
 
 def tiles_of(tokens, vocabulary=VOCABULARY):
@@ -224,7 +225,7 @@ def _scores(model, batch):
     if type(model).__name__ == "DeepSpeedEngine":
         model = model.module
     if split_of(model) is None:
-        return -F.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten())
+        return -F.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), ids.flatten())
     return token_scores(model, ids, input_ids=ids).log_probs.mean()
 
 
@@ -361,6 +362,12 @@ def _untiled(group):
         (text,) = (str(x.message) for x in said)
         assert "holds the logits" in text and reason in text
 
+    model, reference = pair(group)
+    for one in model, reference:  # the remedy
+        one.model.norm.register_forward_hook(lambda _, args, x: x + x.mean(1, keepdim=True))
+    with tiles_of(4), warnings.catch_warnings(action="error"):
+        assert_same_step(model, reference, group, padded())
+
 
 def test_a_head_that_cannot_be_tiled_is_exact_and_says_so_once(ranks):
     ranks(2).run(_untiled)
@@ -422,17 +429,19 @@ def _fused(self, **inputs):
     return FusedOutput(loss=loss, token_accuracy=accuracy, predicted_tokens=tokens.flatten())
 
 
+def fuse(model):
+    return _with_forward(model, _fused, "liger_kernel")
+
+
+def rows_of(model, run):
+    with linear_inputs() as seen:
+        run()
+    return seen[model.lm_head.weight][-1][0].shape[1]
+
+
 def _liger(group):
-    def fuse(model):
-        return _with_forward(model, _fused, "liger_kernel")
-
-    def rows_of(model, run):
-        with linear_inputs() as seen:
-            run()
-        return seen[model.lm_head.weight][-1][0].shape[1]
-
     batch, reference = padded(12), fuse(tiny())
-    batch["labels"][1, 1:5] = reference(batch["input_ids"]).logits.argmax(-1)[1, :4]
+    batch["labels"][1, 1:5] = reference(input_ids=batch["input_ids"]).logits.argmax(-1)[1, :4]
     for model in sw.parallelize(fuse(tiny()), group), fuse(sw.parallelize(tiny(), group)):
         with tiles_of(4):  # It has tiles of its own.
             assert rows_of(model, partial(model, **batch)) == 6
@@ -456,6 +465,22 @@ def _liger(group):
 
 def test_a_fused_loss_before_or_after_runs_on_own_tokens(ranks):
     ranks(2).run(_liger)
+
+
+def _liger_in_trainer(group, folder):
+    model = sw.parallelize(_adapted(target_modules=["q_proj"], task_type="CAUSAL_LM"), group)
+    samples = [{"input_ids": labelled(1, 6)["input_ids"][0].tolist()}] * 2
+    apply = mock.patch(
+        "transformers.trainer.apply_liger_kernel", lambda x, _: fuse(x.get_base_model())
+    )
+    with as_torchrun(group), apply:
+        trainer = make_trainer(model, folder, samples, 1, ddp_backend="gloo", use_liger_kernel=True)
+        trainer.args.max_steps, trainer.args.remove_unused_columns = 1, False
+        assert rows_of(model, share_samples(trainer).train) == 6
+
+
+def test_trainers_first_step_runs_a_fused_loss_on_own_tokens(ranks, tmp_path):
+    ranks(2).run(_liger_in_trainer, tmp_path)
 
 
 def _z_loss(group):

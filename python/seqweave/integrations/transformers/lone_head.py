@@ -1,9 +1,9 @@
 """Runs a model's own head on any hidden states, without its decoder and without gathering weights.
 
 Only the model's forward knows all that it does to its logits. So that forward runs once as usual,
-but its head is given only first tokens. FSDP and ZeRO then gather and reduce as in any step, and meanwhile
-each module of the head lends its whole weights. Later calls use those, with the decoder and the
-gathering hooks taken out, so ranks may make different numbers of them.
+but its head is given only first tokens. FSDP and ZeRO then gather and reduce as in any step, and
+meanwhile each module of the head lends its whole weights. Later calls use those, with the decoder
+and the gathering hooks taken out, so ranks may make different numbers of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -73,8 +73,8 @@ class LoneHead:
             for (table, name), weight in zip(self._places, weights, strict=True):
                 _put(stack, table, name, weight)
             for part in self._parts:
-                for table, key in _gathering_hooks(part):
-                    _put(stack, table, key, lambda *_: None)
+                for hooks, key in _gathering_hooks(part):
+                    _put(stack, hooks, key, lambda *_: None)
             for part, (given, returned) in self._dtypes.items():
                 stack.enter_context(part.register_forward_pre_hook(partial(_cast_input, given)))
                 stack.enter_context(part.register_forward_hook(partial(_cast_output, returned)))
@@ -152,7 +152,7 @@ class LoneHead:
 
 
 @uncompiled
-def obstacle(model: nn.Module, decoder: nn.Module) -> str | None:
+def obstacle(model: Any, decoder: nn.Module) -> str | None:
     """Why the head cannot run alone, if that shows without a rehearsal."""
     for part in _parts_beside(model, decoder):
         is_fsdp1 = is_a(part, "torch.distributed.fsdp", "FullyShardedDataParallel")
