@@ -185,7 +185,10 @@ def main() -> None:
             goals.append(Target(f"{name}, {mode}: working set", found.working, MOST_WORKING))
             goals.append(Target(f"{name}, {mode}: kept", found.kept, MOST_KEPT[mode]))
 
-    print(f"{'widths a token':42} working    kept  fixed GiB" + "  8 x 70 GiB" * torch.cuda.is_available())
+    print(
+        f"{'widths a token':42} working    kept  fixed GiB"
+        + "  8 x 70 GiB" * torch.cuda.is_available()
+    )
     if torch.cuda.is_available():
         rows = args.rows or [131072, 262144, 524288]
         with one_rank_on_nvlink() as group:
