@@ -78,3 +78,4 @@ gpu-check:
 	$(IN_PLACE) -m benchmarks.host
 	$(IN_PLACE) -m benchmarks.blocks
 	$(IN_PLACE) -m benchmarks.one_rank
+	$(IN_PLACE) -m benchmarks.longest --only Llama-8B --modes default --rows 65536 131072

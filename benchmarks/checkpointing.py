@@ -33,7 +33,7 @@ from seqweave import launch
 
 PLAIN, STOCK = "no checkpoints", "stock"
 CASES = {
-    "long": Case(24576, layers=1, kv_heads=2, head_dim=16),
+    "long": Case(28672, layers=1, kv_heads=2, head_dim=16),
     "short": Case(1024, kv_heads=2),
     "documents": Case(32768, kv_heads=2, documents=256),
     "documents-mha": Case(32768, documents=256),

@@ -34,6 +34,7 @@ from benchmarks.report import verdict
 from benchmarks.scaling import cluster
 from benchmarks.suites import Target
 from seqweave import launch
+from seqweave.integrations.transformers.length import Sizes, Step
 from seqweave_ops import backend
 
 KEEP, RERUN, OFFLOAD = MODES = "default", "keep_attention=False", "offload=True"
@@ -72,7 +73,8 @@ NARROW = Shape("llama", 128, 32, _heads(8, 2, 16) | {"intermediate_size": 448})
 class Slopes(NamedTuple):
     working: float  # widths a token
     kept: float  # the same, by each layer
-    fixed: float  # bytes at any length, which are mostly one tile's
+    fixed: float  # bytes at any length
+    predicted: float | None  # the greatest peak, as `seqweave length` has it, over the measured
 
 
 @contextmanager
@@ -105,7 +107,7 @@ def language_config(shape: Shape, depth: int) -> Any:
     )
 
 
-def _language_step(
+def language_step(
     shape: Shape, depth: int, tokens: int, offload: bool, document: int | None
 ) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
     model = transformers.AutoModelForCausalLM.from_config(language_config(shape, depth))
@@ -138,7 +140,7 @@ def peak(
         if shape.family == "wan":
             model, loss = _wan_step(shape, depth, tokens)
         else:
-            model, loss = _language_step(shape, depth, tokens, mode == OFFLOAD, 64 * is_cpu)
+            model, loss = language_step(shape, depth, tokens, mode == OFFLOAD, 64 * is_cpu)
     torch.set_default_dtype(torch.float32)
     sw.parallelize(model, group, keep_attention=mode != RERUN)
     for weight in model.parameters():
@@ -159,7 +161,11 @@ def slopes(
     slope = [(high - low) / (b - a) / width for (a, b), (low, high) in steps]
     deeper = (at(more, rows[-1]) - at(more, rows[-2])) / (rows[-1] - rows[-2]) / width
     kept = (deeper - slope[-1]) / (more - few)
-    return Slopes(max(slope) - few * kept, kept, peaks[-1] - slope[-1] * width * rows[-1])
+    fixed, predicted = peaks[-1] - slope[-1] * width * rows[-1], None
+    if device.type == "cuda" and shape.family != "wan":
+        step = Step(Sizes.of(language_config(shape, few)), RANKS, mode != RERUN, mode == OFFLOAD)
+        predicted = step.peak(rows[-1]) / peaks[-1]
+    return Slopes(max(slope) - few * kept, kept, fixed, predicted)
 
 
 def main() -> None:
@@ -180,6 +186,7 @@ def main() -> None:
         longest = RANKS * (FREE_BYTES - found.fixed) / each
         cells = f"{found.working:8.1f}{found.kept:8.2f}{found.fixed / 2**30:11.2f}"
         cells += f"{longest / 1e6:11.2f}M" * torch.cuda.is_available()
+        cells += "" if found.predicted is None else f"{found.predicted:11.2f}"
         print(f"{name:20}{mode:22}{cells}", flush=True)
         if has_target:
             goals.append(Target(f"{name}, {mode}: working set", found.working, MOST_WORKING))
@@ -187,10 +194,10 @@ def main() -> None:
 
     print(
         f"{'widths a token':42} working    kept  fixed GiB"
-        + "  8 x 70 GiB" * torch.cuda.is_available()
+        + "  8 x 70 GiB  predicted" * torch.cuda.is_available()
     )
     if torch.cuda.is_available():
-        rows = args.rows or [131072, 262144, 524288]
+        rows = args.rows or [524288, 1048576]
         with one_rank_on_nvlink() as group:
             for name, shape in ((name, SHAPES[name]) for name in args.only):
                 for mode in (x for x in args.modes if (x, shape.family) != (OFFLOAD, "wan")):

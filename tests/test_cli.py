@@ -70,3 +70,37 @@ def test_native_without_a_compiler_fails_loudly(tmp_path, command):
     result = python("-m", "seqweave", command, SEQWEAVE_BACKEND="native", **settings)
     assert result.returncode == 1
     assert "install g++ or set CXX" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.fixture
+def llama(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def _lengths(capsys, *arguments):
+    assert cli.main(["length", *arguments]) == 0
+    rows = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[2:]]
+    return [int(row[2]) for row in rows], [int(row[3]) for row in rows]
+
+
+def test_length_grows_with_each_saving_and_stops_at_the_hosts_memory(llama, capsys):
+    tokens, on_host = _lengths(capsys, llama, "--memory=80")
+    assert tokens[0] < tokens[1] < tokens[2] == tokens[3] and on_host[:2] == [0, 0]
+    assert on_host[3] == pytest.approx(tokens[3] / 8 * 32 * 8192 / 2**30, abs=1)
+    assert _lengths(capsys, llama, "--memory=80", "--bytes-per-weight=0")[0][0] > tokens[0]
+    assert _lengths(capsys, llama, "--memory=80", "--ranks=16")[0][0] > 2 * tokens[0]
+    capped, on_host = _lengths(capsys, llama, "--memory=80", "--host-memory=100")
+    assert capped[:2] == tokens[:2] and on_host[2:] == [100, 100]
+
+
+def test_length_says_why_it_has_no_answer(llama, tmp_path, capsys):
+    assert cli.main(["length", llama, "--memory=16"]) == 1
+    assert "state alone take" in capsys.readouterr().err
+    (tmp_path / "config.json").write_text("{")
+    assert cli.main(["length", llama, "--memory=80"]) == 1
+    assert "JSON" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        cli.main(["length", llama, "--memory=nan"])

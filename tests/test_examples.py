@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def run_example(name):
+def run_example(name, *arguments):
     done = subprocess.run(
-        [sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=600
+        [sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -35,3 +36,16 @@ def test_pretrained_smollm2_matches_one_process(monkeypatch):
     assert output.count("native backend") == 2
     assert len(errors(output)) == 6
     assert max(errors(output)) < 1e-4
+
+
+def test_the_long_sequence_has_one_process_loss_and_trains():
+    transformers = pytest.importorskip("transformers")
+    output = run_example("long_sequence.py", "--layers=1")
+    first, second = map(float, re.findall(r"loss (\S+) on 4200 tokens", output))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32
+    )
+    model.model.layers, ids = model.model.layers[:1], torch.arange(4200)[None] % 1000
+    with torch.no_grad():
+        assert first == pytest.approx(float(model(ids, labels=ids).loss), rel=1e-4)
+    assert second < first

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +57,33 @@ def llama(group, dtype, device="cuda"):
 def test_llama(cuda_ranks, dtype):
     pytest.importorskip("transformers")
     cuda_ranks(2).run(llama, dtype)
+
+
+def llama_in_tiles(group, dtype, offload):
+    from language_models import labelled, packed, tiny
+    from seqweave.integrations import row_tiles
+    from seqweave.integrations.transformers import head_tiles
+
+    with (
+        trusting_rehearsals(),
+        mock.patch.object(row_tiles, "most_rows", lambda *_: 8),
+        mock.patch.object(head_tiles, "TILE_BYTES", 2048),
+    ):
+        model, reference = (tiny(num_hidden_layers=3).to("cuda", dtype) for _ in range(2))
+        sw.parallelize(model, group).gradient_checkpointing_enable()
+        if offload:
+            model.activation_checkpointing_enable(offload=True)
+        for inputs in labelled(1, 41), packed([4, 30, 7]):
+            assert_same_step(group, model, reference, inputs, "loss")
+
+
+@in_each_dtype
+@pytest.mark.parametrize("offload", [False, True])
+def test_llama_in_tiles(cuda_ranks, dtype, offload):
+    base = pytest.importorskip("transformers").PreTrainedModel
+    if offload and not hasattr(base, "activation_checkpointing_enable"):
+        pytest.skip("this transformers has no offloading")
+    cuda_ranks(2).run(llama_in_tiles, dtype, offload)
 
 
 def wan(group, dtype, device="cuda"):

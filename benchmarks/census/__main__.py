@@ -1,11 +1,12 @@
 """Builds a library's models tiny, splits each, and compares it with one process.
 
-python -m benchmarks.census transformers vaes language
+python -m benchmarks.census transformers vaes language tiles
 """
 
 import argparse
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from benchmarks.census.compare import Examine, Finding, on_rank
 from seqweave import launch
@@ -26,14 +27,19 @@ def _vaes() -> Kind:
     return diffusion.vae, tiny_vaes.VAES, tiny_vaes.VAES_WITHOUT_BUILDER
 
 
-def _language() -> Kind:
+def _language(checkpoints: bool = False) -> Kind:
     from benchmarks.census import language
 
-    return language.causal_model, language.MODEL_TYPES, ()
+    return partial(language.causal_model, checkpoints=checkpoints), language.MODEL_TYPES, ()
 
 
 # Each imports its own library, so the other need not be installed.
-KINDS = {"transformers": _transformers, "vaes": _vaes, "language": _language}
+KINDS = {
+    "transformers": _transformers,
+    "vaes": _vaes,
+    "language": _language,
+    "tiles": partial(_language, True),
+}
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The census of transformers' causal language models."""
 
+import re
 import warnings
 from typing import Any
 from unittest import mock
@@ -12,18 +13,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.census.compare import Finding, compare
 from benchmarks.census.language_sizes import VOCABULARY, build
+from seqweave.integrations import row_tiles
 from seqweave.integrations.transformers import head_tiles
 
 MODEL_TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _TOKENS = 13  # No count of ranks divides it, and it is longer than any window.
 _TILE_BYTES = 6 * 4 * VOCABULARY * 8  # On a CPU, three tokens of each sample.
-_NOTICES = "seqweave runs", "seqweave holds"
+_TILE_ROWS = 6  # of a layer: three tokens of each sample
+_NOTICE = "seqweave runs"
 
 
-def causal_model(group: ProcessGroup, model_type: str) -> Finding:
+def causal_model(group: ProcessGroup, model_type: str, checkpoints: bool = False) -> Finding:
     transformers.logging.set_verbosity_error()
     try:
         model = build(model_type)
+        if checkpoints:
+            _checkpoint(model)
         with torch.no_grad():
             _losses(model)
     except Exception as error:
@@ -32,12 +37,23 @@ def causal_model(group: ProcessGroup, model_type: str) -> Finding:
     with (
         warnings.catch_warnings(record=True, action="always") as said,
         mock.patch.object(head_tiles, "TILE_BYTES", _TILE_BYTES),
+        mock.patch.object(row_tiles, "most_rows", lambda *_: _TILE_ROWS),
     ):
         finding = compare(model, _losses, group)
-    notices = [text for x in said if (text := str(x.message)).startswith(_NOTICES)]
+    notices = [text for x in said if (text := str(x.message)).startswith(_NOTICE)]
     if notices and finding.verdict in ("split", "exact"):
         return finding._replace(detail=notices[0].partition(". That is exact")[0])
     return finding
+
+
+def _checkpoint(model: Any) -> None:
+    """That takes training mode, whose random numbers no two runs would share."""
+    model.activation_checkpointing_enable()
+    for module in model.train().modules():
+        for holder in module, getattr(module, "config", module):
+            for name, value in vars(holder).items():
+                if isinstance(value, float) and re.search("^p$|drop|jitter", name):
+                    vars(holder)[name] = 0.0
 
 
 def _losses(model: nn.Module) -> list[Any]:

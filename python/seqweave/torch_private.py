@@ -160,6 +160,11 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
 
 
+def base_of(x: Any) -> Any:
+    """What `x` is a view of, or else `x`. Torch keeps the histories of all its views in step."""
+    return x if x._base is None else x._base
+
+
 def gradient_hooks(x: Tensor) -> dict[int, Any]:
     """The table itself, in the order in which they run, if there is one."""
     return x._backward_hooks or {}

@@ -24,9 +24,6 @@ class Notices:
             f"{reason}. That is exact, but takes more memory than tiles. See docs/memory.md",
         )
 
-    def holds_logits(self, what: str, reason: str) -> None:
-        self.untiled(f"the head of {what}", reason)
-
     @uncompiled
     def _give(self, news: str, reason: str) -> None:
         if news not in self._given:

@@ -1,7 +1,7 @@
 """Work that treats each token by itself runs on a tile of rows at a time, to bound its memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+from seqweave.backward_graph import gradients_past_hooks
 from seqweave.integrations.settings import modules_of
+from seqweave.integrations.unread import skipping_unread
 from seqweave.plan.rows import consecutive, shard_sizes
 from seqweave.randomness import next_seed, seeded_stream
 from seqweave.tensors import at_least_fp32
-from seqweave.torch_private import SHARD_MARKS, gradient_hooks
+from seqweave.torch_private import SHARD_MARKS
 
-# Of a tile's hidden states. With less a GPU waits for the host, and more leaves a CPU's cache.
-_ELEMENTS_ON_GPU, _ELEMENTS_ON_CPU = 1 << 27, 1 << 20
-_FEWEST_ROWS = 2048  # over which reading the weights is spread
+FEWEST_ROWS = 2048  # over which reading the weights is spread. A CPU needs no more.
+_ELEMENTS_ON_GPU = 1 << 27  # of a tile's hidden states. With less, a GPU waits for the host.
+SAMPLE = range(2)  # rows whose run shows what a tile's will do
 
 # From a tile and its part of each input to the results. All have their rows in dimension 1.
 Run = Callable[[range, list[Tensor]], Sequence[Tensor]]
@@ -26,18 +28,6 @@ Run = Callable[[range, list[Tensor]], Sequence[Tensor]]
 def tiles_of(rows: int, most: int) -> list[range]:
     """As few as will do, and of even sizes."""
     return consecutive(shard_sizes(rows, max(1, -(-rows // max(most, 1)))))
-
-
-def tile_gradients(roots: Any, leaves: Sequence[Tensor], starts: Any) -> list[Tensor | None]:
-    """As `torch.autograd.grad`, past the weights' hooks, which are for the sum over all tiles."""
-    tables = [(table, dict(table)) for table in map(gradient_hooks, leaves) if table]
-    try:
-        for table, _ in tables:
-            table.clear()
-        return list(torch.autograd.grad(roots, leaves, starts, allow_unused=True))
-    finally:
-        for table, hooks in tables:
-            table.update(hooks)
 
 
 class GradientSums:
@@ -61,14 +51,13 @@ class GradientSums:
 
 def most_rows(width: int, device: torch.device) -> int:
     """In a tile of a layer, over all samples."""
-    elements = _ELEMENTS_ON_CPU if device.type == "cpu" else _ELEMENTS_ON_GPU
-    return max(elements // width, _FEWEST_ROWS)
+    return max(0 if device.type == "cpu" else _ELEMENTS_ON_GPU // width, FEWEST_ROWS)
 
 
 def needs_tiles(like: Tensor, sizes: Sequence[int]) -> bool:
     """Whether any rank has more than a tile. `like` is [B, rows, width], and `sizes` their rows."""
     is_long = like.shape[0] * max(sizes) > most_rows(like.shape[-1], like.device)
-    return is_long and min(sizes) > 2
+    return is_long and min(sizes) > len(SAMPLE)
 
 
 def obstacle_in(module: nn.Module) -> str | None:
@@ -86,7 +75,7 @@ class RowTiles:
 
     def __init__(self, module: nn.Module, like: Tensor) -> None:
         """`like` is [B, rows, width]."""
-        self._rows, self._device = like.shape[1], like.device.type
+        self._module, self._rows, self._device = module, like.shape[1], like.device.type
         self._tiles = tiles_of(self._rows, most_rows(like.shape[-1], like.device) // len(like))
         self._weights = [x for x in module.parameters() if x.requires_grad]
         self._seed = next_seed()
@@ -124,14 +113,25 @@ class RowTiles:
     def _room_for(self, x: Tensor) -> tuple[int, ...]:
         return len(x), self._rows, *x.shape[2:]
 
+    def _skipping(
+        self, run: Run, inputs: Sequence[Tensor], for_backward: bool
+    ) -> AbstractContextManager[object]:
+        def on_sample(parts: list[Tensor]) -> Sequence[Tensor]:
+            with self.of(SAMPLE):
+                return run(SAMPLE, parts)
+
+        sample = [self.part(x, SAMPLE) for x in inputs]
+        return skipping_unread(self._module, on_sample, sample, for_backward)
+
     def forward(
         self, run: Run, inputs: Sequence[Tensor], blank: Sequence[Tensor] | None
     ) -> tuple[Tensor, ...]:
         if blank is not None:
             return tuple(x.new_zeros(()).expand(self._room_for(x)).detach() for x in blank)
         results: list[Tensor] = []
+        skipping = self._skipping(run, inputs, for_backward=False)
         for tile in self._tiles:
-            with self.of(tile):
+            with self.of(tile), skipping:
                 parts = run(tile, [self.part(x, tile) for x in inputs])
             results = results or [x.new_empty(self._room_for(x)) for x in parts]
             for result, part in zip(results, parts, strict=True):
@@ -145,18 +145,19 @@ class RowTiles:
         """Of the inputs, then of the weights."""
         by_rows: dict[int, Tensor] = {}
         sums = GradientSums([*inputs, *self._weights])
+        skipping = self._skipping(run, inputs, for_backward=True)
 
         def differentiate(tile: range) -> None:
             given = zip(inputs, needs, strict=True)
             parts = [self.part(x, tile).detach().requires_grad_(need) for x, need in given]
-            with torch.enable_grad(), self.of(tile):
+            with torch.enable_grad(), self.of(tile), skipping:
                 pairs = zip(run(tile, parts), grads, strict=True)
             used = [(x, self.part(g, tile)) for x, g in pairs if g is not None and x.requires_grad]
             if not used:
                 return
             (roots, starts), leaves = zip(*used, strict=True), [*parts, *self._weights]
             wanted = [x for x in leaves if x.requires_grad]
-            got = iter(tile_gradients(roots, wanted, starts))
+            got = iter(gradients_past_hooks(roots, wanted, starts))
             terms = [next(got) if x.requires_grad else None for x in leaves]
             for index, x in enumerate(inputs):
                 if (term := terms[index]) is not None and self._has_rows(x):

@@ -14,6 +14,7 @@ from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
 from seqweave.sharded.ranks import Cut, joined, own
 from seqweave.torch_private import (
     DisableTorchFunctionSubclass,
+    base_of,
     break_graph,
     in_function_forward,
     is_below_autograd,
@@ -63,7 +64,7 @@ def note_write(x: Proxy, rows: Tensor, through: Proxy | None = None) -> None:
     x.form.ranks.has_writing_graph |= memory_of(x).graph_input == ALONE
     is_recorded = torch.is_grad_enabled() and rows.requires_grad
     with DisableTorchFunctionSubclass():
-        written = _base(x if through is None else through)
+        written = base_of(x if through is None else through)
         doubt = Doubt(written, node_of(written), written.rows)
         renewed = [user for user in _relatives(x) if is_recorded and _follows(user, x, rows)]
         for user in users_of(memory_of(x)):
@@ -71,11 +72,11 @@ def note_write(x: Proxy, rows: Tensor, through: Proxy | None = None) -> None:
                 increment_version(user.rows)
             if any(user is other for other in renewed):
                 relink(user)
-            elif not (is_below_autograd() and _base(user) is written):
+            elif not (is_below_autograd() and base_of(user) is written):
                 increment_version(user)
         if is_recorded or _is_foreign_code():
-            known = {id(_base(user)) for user in (written, *renewed)}
-            others = [y for y in _relatives(x) if id(_base(y)) not in known and y.origin is None]
+            known = {id(base_of(user)) for user in (written, *renewed)}
+            others = [y for y in _relatives(x) if id(base_of(y)) not in known and y.origin is None]
             for user in others:
                 user.doubt = user.doubt or doubt
             if others:
@@ -96,15 +97,10 @@ def _relatives(x: Proxy) -> list[Proxy]:
     )
 
 
-def _base(x: Any) -> Any:
-    """Torch itself keeps the histories of all views of this in step."""
-    return x if x._base is None else x._base
-
-
 def _follows(user: Proxy, x: Proxy, rows: Tensor) -> bool:
     """Whether the history of its rows has the write to those of `x`."""
     is_current = not user.requires_grad or user.link is user.grad_fn
-    return user is x or (is_current and _base(user.rows) is _base(rows))
+    return user is x or (is_current and base_of(user.rows) is base_of(rows))
 
 
 def _is_foreign_code() -> bool:
@@ -140,10 +136,10 @@ class Doubt(NamedTuple):
         self.rows.copy_(local(written))
         written.rows = self.rows
         for user in _relatives(written):
-            if user._base is None and _base(user.rows) is _base(self.rows):
+            if base_of(user) is user and base_of(user.rows) is base_of(self.rows):
                 linked(user).doubt = None
         for user in _relatives(written):
-            user.doubt = _base(user).doubt
+            user.doubt = base_of(user).doubt
 
 
 class Exported(NamedTuple):

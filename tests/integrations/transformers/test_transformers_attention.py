@@ -308,6 +308,9 @@ def _census(group):
     for model_type in "vaultgemma", "llama4_text", "axk2", "bamba", "gemma3", "opt":
         finding = language.causal_model(group, model_type)
         assert (finding.verdict, finding.detail) == ("split", ""), model_type
+    for model_type in "gpt2", "deepseek_v3", "olmo2":
+        finding = language.causal_model(group, model_type, checkpoints=True)
+        assert (finding.verdict, finding.detail) == ("split", ""), model_type
     assert "attention code of its own" in language.causal_model(group, "bloom").detail
 
 

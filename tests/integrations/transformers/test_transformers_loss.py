@@ -41,6 +41,7 @@ from language_models import (  # noqa: E402
 )
 from seqweave.integrations.installed import split_of  # noqa: E402
 from seqweave.integrations.transformers import head_tiles, share_samples, token_scores  # noqa: E402
+from test_transformers_tiles import small_tiles  # noqa: E402
 from test_transformers_trainer import as_torchrun, make_trainer  # noqa: E402
 
 
@@ -322,11 +323,13 @@ def _zero3(group):
         }
         for make in tiny, lambda: tiny(tie_word_embeddings=True), lambda: _adapted(**ADAPTERS[0]):
             model, reference = sw.parallelize(make(), own), make()
+            if make is tiny:
+                model.activation_checkpointing_enable()
             optimizer = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 0.0)
             engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
             batch = batches[mesh["other"].get_local_rank()]
             for loss in _loss, _loss, _scores:  # The second prefetches in the first one's order.
-                with tiles_of(4):
+                with tiles_of(4), small_tiles(strict=False):
                     engine.backward(loss(engine, batch))
                 reference.zero_grad()
                 sum(loss(reference, x) / 2 for x in batches).backward()
@@ -360,7 +363,7 @@ def _untiled(group):
                 for _ in range(2):
                     assert_same_step(model, reference, group, padded())
         (text,) = (str(x.message) for x in said)
-        assert "holds the logits" in text and reason in text
+        assert "head of LlamaForCausalLM on all" in text and reason in text
 
     model, reference = pair(group)
     for one in model, reference:  # the remedy

@@ -12,6 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -19,6 +21,7 @@ import seqweave as sw  # noqa: E402
 from hybrid_models import HYBRIDS, hybrid  # noqa: E402
 from language_models import (  # noqa: E402
     FAMILIES,
+    assert_close,
     assert_same_gradients,
     assert_same_step,
     labelled,
@@ -28,6 +31,8 @@ from language_models import (  # noqa: E402
     tiny,
 )
 from seqweave.attention import schedule  # noqa: E402
+from seqweave.integrations.row_tiles import RowTiles  # noqa: E402
+from test_transformers_trainer import as_torchrun  # noqa: E402
 
 TILE = 8
 
@@ -138,6 +143,90 @@ def _wrapped(world, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp inside"])
 def test_under_data_parallelism(ranks, wrapper):
     ranks(4).run(_wrapped, wrapper)
+
+
+def _sharded_by_transformers(world, folder, settings):
+    """Those layers hold collectives, and the ranks have different counts of tiles."""
+    from transformers.distributed import DistributedConfig
+
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("sequence", "tensor"))
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, folder)
+    with as_torchrun(world):
+        model, reference = load(distributed_config=DistributedConfig(**settings)).train(), load()
+    checkpointed(model, mesh["sequence"] if "tp_size" in settings else world)
+    with small_tiles(strict=False), pytest.warns(match="on all of a rank's tokens at once"):
+        losses = [one(**labelled(1, 33)).loss for one in (model, reference)]
+        assert_close(*losses)
+        sum(losses).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"fsdp_size": 2, "tp_size": 2}, {"fsdp_size": 4, "ep_size": 2}]
+)
+def test_under_tensor_and_expert_parallelism(ranks, tmp_path, settings):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    tiny("qwen3_moe", vocab_size=64, **experts).save_pretrained(tmp_path)
+    ranks(4).run(_sharded_by_transformers, tmp_path, settings)
+
+
+def _products(group, family):
+    def count(tile):
+        model = checkpointed(tiny(family), group, keep_attention=False)
+        with (
+            mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: tile),
+            FlopCounterMode(display=False) as counter,
+        ):
+            model(**labelled(1, 2000)).loss.backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+    return count(400) / count(1000)
+
+
+@pytest.mark.parametrize(("family", "most"), [("llama", 1.01), ("qwen3", 1.1)])
+def test_tiles_repeat_only_the_products_that_are_read(ranks, family, most):
+    """Qwen3's norms read q and k in backward."""
+    assert 0.99 < ranks(2).run(_products, family)[0] < most
+
+
+class _Gated(torch.nn.Module):
+    """Reads two early products late: one with no gradient, and one only where `x` is large."""
+
+    def __init__(self):
+        super().__init__()
+        self.detached, self.rare, self.unused, self.last = (torch.nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x, detaches):
+        gate, rare, _ = self.detached(x), self.rare(x), self.unused(x)
+        x = torch.where(x > 5, rare.square(), x)
+        return self.last(x * (gate > 0 if detaches else gate))
+
+
+@pytest.mark.parametrize("detaches", [False, True])
+def test_no_product_that_is_read_is_skipped(detaches):
+    torch.manual_seed(0)
+    module, x = _Gated(), (torch.randn(2, 30, 4) * torch.arange(30)[:, None]).requires_grad_()
+    with small_tiles():
+        (tiled,) = RowTiles(module, x).apply(lambda _, parts: [module(*parts, detaches)], [x])
+    sources = [x, *module.parameters()]
+    ours, theirs = (
+        [y, *torch.autograd.grad(y.sin().sum(), sources, allow_unused=True)]
+        for y in (tiled, module(x, detaches))
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2)
+
+
+@small_tiles()
+def _selective(group):
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model = sw.parallelize(tiny(), group)
+    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": keep})
+    for _ in range(2):
+        assert_same_step(model, tiny(), group, labelled(1, 41))
+
+
+def test_selective_checkpointing(ranks):
+    ranks(2).run(_selective)
 
 
 @small_tiles()

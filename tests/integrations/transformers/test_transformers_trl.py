@@ -167,7 +167,9 @@ def outcome(trainer):
 def _train(world, members, make, load, folder, first, options):
     group, _ = dist.new_subgroups_by_enumeration(members)
     try:
-        with launched(world) as settings:
+        # TRL checkpoints by default, so every batch of more than 5 tokens runs in tiles.
+        tiles = mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: 4)
+        with launched(world) as settings, tiles:
             model = sw.parallelize(load(), group) if first else load()
             trainer = make(4 // len(members), model, folder, **settings | options)
             if not first:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, KernelResult
+from seqweave.backward_graph import leaves_from
 from seqweave.torch_private import inner_saving_hooks
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -56,7 +57,7 @@ class PlainKernel(Kernel):
             out = self._function(*inputs)
         if not isinstance(out, Tensor):
             return KernelResult(out)
-        if out.requires_grad and _reaches_a_leaf(get_gradient_edge(out).node, inputs[0].grad_fn):
+        if out.requires_grad and leaves_from(get_gradient_edge(out).node, inputs[0].grad_fn):
             raise ValueError("it uses a tensor that requires grad, besides q, k and v")
         if not options.training:
             return KernelResult(out)
@@ -96,14 +97,3 @@ def _name(function: Callable[..., Any]) -> str:
     keywords = sorted(function.keywords.items())
     plain = (f"{key}={value!r}" for key, value in keywords if isinstance(value, int | float | str))
     return f"{_name(function.func)}({', '.join(plain)})"
-
-
-def _reaches_a_leaf(output: Node, entry: Node | None) -> bool:
-    seen, unvisited = {entry, None}, [output]
-    while unvisited:
-        if (node := unvisited.pop()) not in seen:
-            if hasattr(node, "variable"):
-                return True
-            seen.add(node)
-            unvisited += [parent for parent, _ in node.next_functions if parent is not None]
-    return False

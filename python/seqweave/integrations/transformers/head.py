@@ -166,7 +166,7 @@ class Head(Forward):
         else:
             reason = "its head runs on sharded tensors"
         if reason is not None and self._exceeds_a_tile(inputs):
-            self._decoder.route.notices.holds_logits(type(self.module).__name__, reason)
+            self._decoder.route.notices.untiled(f"the head of {type(self.module).__name__}", reason)
         return reason is None
 
     @uncompiled

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqweave.integrations.row_tiles import GradientSums, tile_gradients, tiles_of
+from seqweave.backward_graph import gradients_past_hooks, leaves_from
+from seqweave.integrations.row_tiles import FEWEST_ROWS, GradientSums, tiles_of
 from seqweave.integrations.transformers.lone_head import Forward, LoneHead
 from seqweave.randomness import next_seed, seeded_stream
 from seqweave.torch_private import inner_saving_hooks, uncompiled
@@ -24,8 +25,8 @@ Work = Callable[[Forward, Tensor, Tensor], Tensor]  # of the head, a tile's stat
 
 def tile_tokens(model: Any, device: torch.device) -> int:
     """The most that a tile has, over all samples."""
-    size = TILE_BYTES // 8 if device.type == "cpu" else TILE_BYTES
-    return max(1, size // (4 * model.config.get_text_config().vocab_size))
+    most = TILE_BYTES // (4 * model.config.get_text_config().vocab_size)
+    return max(1, min(most // 8, FEWEST_ROWS) if device.type == "cpu" else most)
 
 
 def _tiles_in(targets: Tensor, most: int) -> list[Tile]:
@@ -71,7 +72,7 @@ class _Tiles:
             with self._running([x.detach() for x in weights]) as head:
                 first = self._tiles[0][0], slice(1)
                 value = self._work(head, states.detach()[first], self._targets[first])
-            self._unlent = _leaves(value)
+            self._unlent = leaves_from(value.grad_fn)
         return [*lent, *self._unlent]
 
     def values(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -101,7 +102,7 @@ class _Tiles:
                 part = given if given is None or given.dim() == 0 else given[tile]
                 sources = [*sums.weights, *([rows] if needed[0] else [])]
                 with torch.autocast(self._device, enabled=False):  # as in any backward
-                    found = tile_gradients(value, sources, part)
+                    found = gradients_past_hooks(value, sources, part)
                 if of_states is not None:
                     of_states[tile] = cast(Tensor, found.pop())
                 sums.add(found)
@@ -154,11 +155,3 @@ class _Repeated(torch.autograd.Function):
         with torch.random.fork_rng(devices=[]):  # These draws were counted in the forward.
             _, gradients = ctx.tiles.gradients(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
         return None, *gradients
-
-
-def _leaves(x: Tensor) -> list[Tensor]:
-    """Those that a backward from `x` would reach."""
-    nodes: list[Any] = [] if x.grad_fn is None else [x.grad_fn]
-    for node in nodes:
-        nodes += [y for y in dict(node.next_functions) if y is not None and y not in nodes]
-    return [node.variable for node in nodes if hasattr(node, "variable")]

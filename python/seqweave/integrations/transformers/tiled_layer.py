@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from seqweave.integrations import row_tiles
 from seqweave.integrations.patching import package_of
-from seqweave.integrations.row_tiles import RowTiles
+from seqweave.integrations.row_tiles import SAMPLE, RowTiles
 from seqweave.integrations.settings import modules_of
 from seqweave.integrations.transformers.forms import (
     OUTPUT,
@@ -36,7 +36,6 @@ from seqweave.integrations.transformers.temperature import TunedForward
 from seqweave.torch_private import forward_hooks_on, hook_tables, tree_flatten, tree_unflatten
 
 _ROUTERS = "router_logits"  # which transformers' hooks collect from inside a layer
-_SAMPLE = range(2)  # rows whose run shows what the next stage is
 
 
 class _Running(threading.local):
@@ -110,8 +109,8 @@ class TiledLayer:
 
     def _sample(self, tiles: RowTiles, inputs: list[Tensor]) -> _Stage:
         """Its `mix` keeps its ties to the weights, such as sinks or a scan's decay."""
-        with saved_tensors_hooks(Tensor.detach, lambda x: x), tiles.of(_SAMPLE):
-            return self._stage(_SAMPLE, [tiles.part(x.detach(), _SAMPLE) for x in inputs])
+        with saved_tensors_hooks(Tensor.detach, lambda x: x), tiles.of(SAMPLE):
+            return self._stage(SAMPLE, [tiles.part(x.detach(), SAMPLE) for x in inputs])
 
     def _results(self, tile: range, parts: list[Tensor]) -> Sequence[Tensor]:
         return self._stage(tile, parts).results
