@@ -306,6 +306,12 @@ def test_only_long_shards_go_in_strips_whose_size_does_not_grow(machine, setting
     assert not long.keep and long.strip == longer.strip > 0
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_a_window_on_long_shards_moves_only_its_halo(ranks):
+    job = problem(ranks, ranks * TYPICAL_CPU.long_shard, 8, 2, low=-256, high=0)
+    assert search.choose(job, TYPICAL_CPU, TRAINING).row_groups == ranks
+
+
 def test_ranks_that_share_heads_keep_step_through_the_strips():
     job = problem(8, 2**20, 28, 4, width=128, high=0)
     chosen = search.choose(job, TYPICAL_GPU, TRAINING)

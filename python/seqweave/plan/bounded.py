@@ -36,13 +36,18 @@ def in_strips(problem: Problem, load: Load, machine: Machine) -> Load:
     return load._replace(wire=(q * turns, kv, out * turns), refetches=True)
 
 
+def keys_read(problem: Problem, load: Load) -> int:
+    """By the worker that reads most."""
+    groups = row_groups(problem, load.division.row_groups)
+    return max(count(problem.pattern.seen_by(group.rows)) for group in groups)
+
+
 def key_scratch(problem: Problem, load: Load, setting: Setting) -> float:
     """What still grows with the length in backward, in tokens of one key head."""
-    groups = row_groups(problem, load.division.row_groups)
-    keys = max(count(problem.pattern.seen_by(group.rows)) for group in groups)
     widening = max(1, 4 // setting.item_bytes)
     # A head and the sums of its gradients; then both ends of the next head's way in.
     copies = 1 + widening + 3 * (load.heads > problem.group_size)
     own = problem.keys.total / problem.ranks * problem.kv_heads
     read = footprint(problem, load.division).kv / problem.batch / sum(problem.widths[1:])
-    return copies * keys + own * (widening - 1) * (read > 2 * own)  # Owners then sum in fp32.
+    summed = own * (widening - 1) * (read > 2 * own)  # Owners then sum in fp32.
+    return copies * keys_read(problem, load) + summed

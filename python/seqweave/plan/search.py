@@ -59,7 +59,9 @@ def _choose_bounded(problem: Problem, machine: Machine, setting: Setting) -> Pip
     scored = [
         (_bound(bounded.in_strips(problem, load, machine), machine, setting), load)
         for load in loads
-        if load.division.row_groups == 1 or bounded.key_scratch(problem, load, setting) <= room
+        if load.division.row_groups == 1
+        or bounded.key_scratch(problem, load, setting) <= room
+        or bounded.keys_read(problem, load) <= MEMORY_LIMIT * max(problem.keys.sizes)
     ]
     least = min(score for score, _ in scored)
     best = next(load for score, load in scored if LEAST_GAIN * score <= least)
