@@ -132,7 +132,7 @@ class _Checkpointer(_Part):
         if sees_whole():
             reason = "it has added code, which gets sharded tensors"
         elif forms.gives_rows(layer):
-            reason = obstacle(layer, arguments_of(layer).named(args, kwargs), calls_hooks)
+            reason = obstacle(layer, arguments_of(layer).named(args, kwargs), forms, calls_hooks)
         if reason is not None:
             self.owner.notices.untiled(type(layer).__name__, reason)
             return None

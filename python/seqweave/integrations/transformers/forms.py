@@ -91,6 +91,8 @@ class Forms:
         self.decoder = decoder
         self.callers = {x: short.callers[x] | long.callers[x] for x in {*short.seen, *long.seen}}
         self._parents = {x: parent for parent in decoder.modules() for x in parent.children()}
+        # The names under which any module was given a tensor.
+        self.arguments = {path[0] for shapes in long.seen.values() for path, _ in shapes if path}
         forms = {x: _form(short, long, x) for x in self.callers}
         batched = {decoder, *(x for x, form in forms.items() if form and any(form.values()))}
         self.of = {

@@ -23,6 +23,7 @@ from seqweave.integrations.settings import modules_of
 from seqweave.integrations.transformers.forms import (
     OUTPUT,
     Form,
+    Forms,
     arguments_of,
     tensors_in,
     token_dim,
@@ -54,7 +55,7 @@ class _Stage(NamedTuple):
     mix: Callable[..., Tensor] | None  # takes the results for the whole shard; None at the end
 
 
-def obstacle(layer: nn.Module, named: Inputs, calls_hooks: bool) -> str | None:
+def obstacle(layer: nn.Module, named: Inputs, forms: Forms, calls_hooks: bool) -> str | None:
     """Why the layer cannot run in tiles on these arguments."""
     for part in modules_of(layer)[not calls_hooks :]:
         hooks = (hook for table in hook_tables(part) for hook in table.values())
@@ -67,8 +68,9 @@ def obstacle(layer: nn.Module, named: Inputs, calls_hooks: bool) -> str | None:
         return "all modules have a hook"
     if "hidden_states" in collected_outputs() and (calls_hooks or not forward_hooks_on(layer)):
         return "its hidden states are collected from inside it"
-    if shared := [name for name, x in named.items() if isinstance(x, list | MutableMapping) and x]:
-        return f"it shares {shared[0]} with other layers"
+    for name, x in named.items():  # One that is still empty may be this layer's to fill.
+        if isinstance(x, list | MutableMapping) and (x or name in forms.arguments):
+            return f"it shares {name} with other layers"
     return row_tiles.obstacle_in(layer)
 
 
