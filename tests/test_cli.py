@@ -96,6 +96,13 @@ def test_length_grows_with_each_saving_and_stops_at_the_hosts_memory(llama, caps
     assert capped[:2] == tokens[:2] and on_host[2:] == [100, 100]
 
 
+@pytest.mark.parametrize("family", ["falcon_h1", "gemma4_text", "qwen3_vl", "gpt2", "qwen3_next"])
+def test_length_counts_the_attention_of_other_families(tmp_path, capsys, family):
+    pytest.importorskip("transformers").AutoConfig.for_model(family).save_pretrained(tmp_path)
+    tokens, _ = _lengths(capsys, str(tmp_path), "--memory=80", "--bytes-per-weight=0")
+    assert 0 < tokens[0] < tokens[1]
+
+
 def test_length_says_why_it_has_no_answer(llama, tmp_path, capsys):
     assert cli.main(["length", llama, "--memory=16"]) == 1
     assert "state alone take" in capsys.readouterr().err

@@ -34,3 +34,9 @@ def gradients_past_hooks(roots: Any, leaves: Sequence[Tensor], starts: Any) -> l
     finally:
         for table, hooks in tables:
             table.update(hooks)
+
+
+def refuse_graph(what: str) -> None:
+    """For a backward. `once_differentiable` lets a second derivative go missing in silence."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{what} has no second derivative, so pass create_graph=False")

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         passed = check.run(options.ranks, options.device, options.share_gpu, options.timeout)
         return 0 if passed else 1
-    except (extension.BuildError, launch.RankError, ImportError, OSError, ValueError) as error:
+    except (extension.BuildError, launch.RankError, ImportError, ValueError) as error:
         print(f"seqweave {options.command}: {error}", file=sys.stderr)
         return 1
 

@@ -175,7 +175,11 @@ def test_second_derivatives_raise(as_op):
         out = sw.attention(**inputs, group=None)
     (grad,) = torch.autograd.grad(out.sum(), inputs["q"], create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
-        (grad.sum() + inputs["q"].sum()).backward()
+        (grad.sum() + inputs["q"].sum()).backward(retain_graph=True)
+    if as_op:  # It has only the output's gradient to lead to.
+        (grad,) = torch.autograd.grad(out.square().sum(), inputs["q"], create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(grad.sum() + inputs["q"].sum(), inputs["q"])
 
 
 def dying_rank(group, moment):

@@ -67,9 +67,13 @@ class KeptAttention:
         self._records, self._outputs, self._bundles = {}, [], []
         return _running(self._records, self._outputs, self._bundles, is_first=True)
 
+    def tensors(self) -> list[Tensor]:
+        """All that it has kept on the device: each call's output, then one more for each."""
+        return [*self._outputs, *self._bundles]
+
     def release(self) -> list[Tensor]:
-        """Hands over all it kept on the device: each call's output, then one more for each."""
-        tensors = [*self._outputs, *self._bundles]
+        """Hands those over."""
+        tensors = self.tensors()
         self._outputs.clear()
         self._bundles.clear()
         return tensors
@@ -168,7 +172,7 @@ def _keep(
     data, index = bundle(tensors, None, output.device)
     place, watches = len(run.records), [Watch(output)]
     run.records[number] = _Record(place, call, seed, _forms(inputs), index, structure, watches)
-    run.outputs.append(output.detach())
+    run.outputs.append(output.data)  # A write is for the watches to see, and no error.
     run.bundles.append(data)
 
 
@@ -185,7 +189,7 @@ def _still_holds(record: _Record, inputs: Tensors, context: Context) -> bool:
 
 
 def _restored(run: _Run, record: _Record, inputs: Tensors) -> tuple[Tensor, Saved]:
-    output = run.outputs[record.place].detach()
+    output = run.outputs[record.place].data
     record.watches.append(Watch(output))
     tensors, _ = unbundle(run.bundles[record.place], record.contents)
     return output, unflatten([*tensors, *inputs[:3], output.data], record.structure)

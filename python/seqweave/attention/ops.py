@@ -280,7 +280,7 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
     data, index, *inputs = ctx.saved_tensors
     with torch.no_grad():
         needed = _backward(grad, data, index, inputs, templates)
-    grads = iter(final(needed))
+    grads = iter(final(needed, [grad, *inputs]))
     return *(next(grads) if need else None for need in ctx.needs_grad), *[None] * ctx.others
 
 

@@ -160,7 +160,7 @@ def attend(
     """The output, with its backward. `done` is the result of a forward that has run already."""
     is_transformed = has_dual_level() or under_functorch()
     if torch.is_grad_enabled() or is_transformed:
-        return cast(Tensor, _Attention.apply((call, seed), done, *inputs))
+        return cast(Tensor, _Attention.apply((call, seed), done, *inputs)[0])
     return (done or run_forward(call, inputs, seed))[0]
 
 
@@ -171,41 +171,44 @@ class _Attention(torch.autograd.Function):
         seeded: tuple[PlannedCall, Tensor | None],
         done: tuple[Tensor, Saved] | None,
         *tensors: Any,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         (call, seed), inputs = seeded, Inputs(*tensors)
         output, saved = done or run_forward(call, inputs, seed)
         ctx.if_written = () if call.recipe.plan.pipeline.keep else (Watch(output), seed)
         kept, ctx.structure = flatten(saved)
         ctx.call = call
         # The empty tensor makes even a rank with nothing to save rerun under checkpointing.
-        ctx.save_for_backward(
-            output.new_empty(0), *read_by_backward(inputs, call.recipe.needs_grad), *kept
-        )
-        return output
+        anchor = output.new_empty(0)
+        ctx.save_for_backward(anchor, *read_by_backward(inputs, call.recipe.needs_grad), *kept)
+        return output, anchor
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         call, count = ctx.call, len(Inputs._fields)
         with guard(call.group, "attention backward", call.recipe.checks):
-            _, *kept = ctx.saved_tensors  # which may rerun a checkpointed forward
+            anchor, *kept = ctx.saved_tensors  # which may rerun a checkpointed forward
             inputs, saved = Inputs(*kept[:count]), unflatten(kept[count:], ctx.structure)
             with torch.no_grad():
                 grads = run_backward(call, saved, grad, inputs, *ctx.if_written)
-        return None, None, *final(grads)
+        return None, None, *final(grads, [anchor, grad])
 
 
-def final(grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    """Under create_graph=True, gradients that raise when they are differentiated again."""
+def final(grads: Sequence[Tensor | None], sources: Sequence[Any]) -> Sequence[Tensor | None]:
+    """Under create_graph=True, gradients that raise when they are differentiated again.
+
+    `autograd.grad` runs only what leads to its inputs, so these lead to `sources`.
+    """
     if not torch.is_grad_enabled():
         return grads
-    return [x if x is None else _Final.apply(x.new_empty(0, requires_grad=True), x) for x in grads]
+    sources = [torch.empty(0, requires_grad=True), *sources]
+    return [x if x is None else _Final.apply(x, *sources) for x in grads]
 
 
 class _Final(torch.autograd.Function):
     """Refuses a second derivative. `once_differentiable` drops it if `grad` is constant."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *sources: Any) -> Tensor:
         return gradient.detach()
 
     @staticmethod

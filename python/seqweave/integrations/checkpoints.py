@@ -37,18 +37,19 @@ def keeping_attention(
 class _Once:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._kept = function, KeptAttention()
-        self._has_run = False
+        self._has_run = self._is_released = False
         self._saved: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_run and self._saved is None:
+        if self._is_released:
             return self._function(*args, **kwargs)
+        was_keeping = _state.is_keeping
         try:
             _state.is_keeping = True
             with self._context():
                 return self._function(*args, **kwargs)
         finally:
-            _state.is_keeping = False
+            _state.is_keeping = was_keeping
 
     def save(self) -> None:
         """Outside the checkpoint, so that whatever offloads its inputs takes these too."""
@@ -58,9 +59,11 @@ class _Once:
         if not self._has_run:
             self._has_run = True
             return self._kept.recording()
+        if self._saved is None:  # A gradient is taken inside the first run.
+            return self._kept.replaying(self._kept.tensors())
         tensors = list(self._saved.grad_fn.saved_tensors)
         if not backward_keeps_graph():
-            self._saved = None
+            self._saved, self._is_released = None, True
         return self._kept.replaying(tensors)
 
 

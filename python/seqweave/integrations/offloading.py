@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqweave.attention.watch import Watch
+
 _PIECE_BYTES = 1 << 26  # torch rounds pinned blocks up to a power of two.
 
 
@@ -33,13 +35,16 @@ class _Stored:
         self._copying: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
         self._form = x.shape, x.dtype, x.device
         self._on_device: Tensor | None = x.detach().contiguous()
+        self._watch: Watch | None = Watch(x) if x.is_contiguous() else None
+        self._is_spoilt = False
         pieces = self._pieces()
         self._on_host = [torch.empty_like(x, device="cpu", pin_memory=True) for x in pieces]
         self._copy(self._on_host, pieces)
 
     def leave_device(self) -> None:
         self.wait()
-        self._on_device = None
+        self._is_spoilt |= self._watch is not None and self._watch.saw_a_write()
+        self._on_device = self._watch = None
 
     def fetch(self) -> None:
         if self._on_device is None:
@@ -52,6 +57,8 @@ class _Stored:
         x = self._on_device
         assert x is not None
         self.leave_device()
+        if self._is_spoilt:
+            raise RuntimeError("a checkpoint's input was written to while it was being offloaded")
         return x
 
     def wait(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -133,6 +134,17 @@ class Arguments:
     def _keys(self, count: int) -> list[str]:
         known = self._positional[:count]
         return known + [f"args[{index}]" for index in range(len(known), count)]
+
+
+@contextmanager
+def holding(target: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for the length of a block."""
+    previous = getattr(target, name)
+    try:
+        setattr(target, name, value)
+        yield
+    finally:
+        setattr(target, name, previous)
 
 
 def package_of(value: Any) -> str:

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
+from torch.nn.utils.parametrize import is_parametrized
 
-from seqweave.backward_graph import gradients_past_hooks
+from seqweave.backward_graph import gradients_past_hooks, leaves_from, refuse_graph
 from seqweave.integrations.settings import modules_of
 from seqweave.integrations.unread import skipping_unread
 from seqweave.plan.rows import consecutive, shard_sizes
 from seqweave.randomness import next_seed, seeded_stream
 from seqweave.tensors import at_least_fp32
-from seqweave.torch_private import SHARD_MARKS
+from seqweave.torch_private import SHARD_MARKS, own_parameters, without_dispatch_modes
 
 FEWEST_ROWS = 2048  # over which reading the weights is spread. A CPU needs no more.
 _ELEMENTS_ON_GPU = 1 << 27  # of a tile's hidden states. With less, a GPU waits for the host.
@@ -62,10 +62,15 @@ def needs_tiles(like: Tensor, sizes: Sequence[int]) -> bool:
 
 def obstacle_in(module: nn.Module) -> str | None:
     """Ranks have different counts of tiles, so nothing in one may be a collective."""
+    parts = modules_of(module)
+    tensors = (x for m in parts for own in (own_parameters(m), vars(m)) for x in own.values())
+    is_derived = any(isinstance(x, Tensor) and x.grad_fn is not None for x in tensors)
+    if is_derived or any(map(is_parametrized, parts)):
+        return "its weights follow from others, as under FSDP1 or a parametrization"
     for weight in module.parameters():
         if hasattr(weight, "device_mesh") or not SHARD_MARKS.isdisjoint(vars(weight)):
             return "its weights are sharded while it runs"
-    if any(isinstance(x, ProcessGroup) for m in modules_of(module) for x in vars(m).values()):
+    if any(isinstance(x, ProcessGroup) for m in parts for x in vars(m).values()):
         return "a part of it has a process group"
     return None
 
@@ -127,7 +132,8 @@ class RowTiles:
         self, run: Run, inputs: Sequence[Tensor], blank: Sequence[Tensor] | None
     ) -> tuple[Tensor, ...]:
         if blank is not None:
-            return tuple(x.new_zeros(()).expand(self._room_for(x)).detach() for x in blank)
+            with without_dispatch_modes():  # Selective checkpointing saw no such operators before.
+                return tuple(x.new_zeros(()).expand(self._room_for(x)).detach() for x in blank)
         results: list[Tensor] = []
         skipping = self._skipping(run, inputs, for_backward=False)
         for tile in self._tiles:
@@ -145,7 +151,6 @@ class RowTiles:
         """Of the inputs, then of the weights."""
         by_rows: dict[int, Tensor] = {}
         sums = GradientSums([*inputs, *self._weights])
-        skipping = self._skipping(run, inputs, for_backward=True)
 
         def differentiate(tile: range) -> None:
             given = zip(inputs, needs, strict=True)
@@ -157,6 +162,11 @@ class RowTiles:
                 return
             (roots, starts), leaves = zip(*used, strict=True), [*parts, *self._weights]
             wanted = [x for x in leaves if x.requires_grad]
+            if {id(x) for y in roots for x in leaves_from(y.grad_fn)} - {*map(id, wanted)}:
+                raise RuntimeError(
+                    f"{type(self._module).__name__} runs in tiles, and in backward it reads "
+                    "weights that were not its own in the forward. Turn its checkpointing off"
+                )
             got = iter(gradients_past_hooks(roots, wanted, starts))
             terms = [next(got) if x.requires_grad else None for x in leaves]
             for index, x in enumerate(inputs):
@@ -168,6 +178,7 @@ class RowTiles:
             sums.add(terms)
 
         with torch.random.fork_rng(devices=[]):  # Ranks with more tiles would draw ahead.
+            skipping = self._skipping(run, inputs, for_backward=True)
             for tile in self._tiles:
                 differentiate(tile)
         return [by_rows.get(index, x) for index, x in enumerate(sums.totals())]
@@ -184,8 +195,8 @@ class _InTiles(torch.autograd.Function):
         return tiles.forward(run, tensors[:count], blank)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_graph("a layer that seqweave runs in tiles")
         inputs = ctx.saved_tensors
         needs = ctx.needs_input_grad[4 : 4 + len(inputs)]
         return None, None, None, None, *ctx.tiles.backward(ctx.run, inputs, needs, grads)

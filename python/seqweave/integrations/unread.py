@@ -4,27 +4,29 @@ A tile runs a module's code from its start. So the stage after attention project
 and a run for the sake of backward ends in a product of which only the gradient matters.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from seqweave.backward_graph import gradients_past_hooks, nodes_from
+from seqweave.backward_graph import nodes_from
 from seqweave.torch_private import (
     TorchDispatchMode,
     base_of,
     inner_saving_hooks,
+    tree_leaves,
     without_dispatch_modes,
 )
 
 _PRODUCTS = torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm
-_Places = frozenset[int]  # of weights, among a module's
-_verdicts: WeakKeyDictionary[nn.Module, dict[tuple[_Places, bool], bool]] = WeakKeyDictionary()
+# These tell the host nothing of a tensor's values, unless they give a tensor.
+_OF_FORM = {"__get__", "__len__", "__setitem__", "dim", "numel", "size", "stride"}
+_OF_FORM |= {"is_complex", "is_contiguous", "is_floating_point"}
 
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -34,68 +36,65 @@ def skipping_unread(
 ) -> AbstractContextManager[object]:
     """A context for other calls of `run`. Their results hold, or else only their gradients do.
 
-    The graph of a run on `sample` names the layers. It misses a use that has no gradient, so once
-    for each finding the sample must also come out the same with NaN in their place.
+    It goes by the flow of data in a run on `sample`, and never by its values.
     """
     if torch.is_inference_mode_enabled():
         return nullcontext()
-    weights = list(module.parameters())
-    # Selective checkpointing counts operators, and the generators must not tell who has checked.
-    with without_dispatch_modes(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in sample]
-        unread = _unread(weights, run, inputs, for_backward)
-        known, key = _verdicts.setdefault(module, {}), (unread, for_backward)
-        if unread and key not in known:
-            sources = [x for x in (*inputs, *weights) if x.requires_grad and for_backward]
-            outcomes = (_outcome(_Linears(weights, x), run, inputs, sources) for x in (unread, ()))
-            known[key] = all(map(torch.equal, *outcomes))
-    return _Linears(weights, unread) if known.get(key) else nullcontext()
-
-
-def _unread(weights: list[Any], run: Run, inputs: list[Tensor], for_backward: bool) -> _Places:
+    weights = {id(x) for x in module.parameters() if type(x) is nn.Parameter}
     saved: list[Any] = []
     with (
-        _Linears(weights, (), notes=True) as linears,
+        without_dispatch_modes(),  # Selective checkpointing would keep the sample's products.
+        torch.enable_grad(),
         inner_saving_hooks(lambda x: saved.append(x.grad_fn), lambda x: x),
     ):
-        read = set(nodes_from(x.grad_fn for x in run(inputs)))
-    if for_backward:
+        inputs = [x.detach().requires_grad_(x.is_floating_point()).clone() for x in sample]
+        with _Flow() as flow:
+            results = run(inputs)
+    read = set(nodes_from(x.grad_fn for x in results))
+    if for_backward:  # A Function may keep anything that it has made of its inputs.
+        saved += [x for x in read if isinstance(x, BackwardCFunction)]
         read &= set(nodes_from(saved))
+    read |= {None, *nodes_from(flow.escaped)}
     saved.clear()  # The graph holds the hook.
-    needed = {place for place, node in linears.calls if node is None or node in read}
-    return frozenset(place for place, _ in linears.calls) - needed
+    unread = weights & {x for x, _ in flow.products}
+    unread -= {x for x, node in flow.products if node in read}
+    return _Skipping(unread) if unread else nullcontext()
 
 
-def _outcome(
-    linears: "_Linears", run: Run, inputs: list[Tensor], sources: list[Tensor]
-) -> Sequence[Tensor]:
-    """The results, or if there are `sources`, their gradients."""
-    with linears, inner_saving_hooks(lambda x: x.detach(), lambda x: x):
-        results = run(inputs)
-    if not sources:
-        return results
-    roots = [x for x in results if x.requires_grad]
-    with torch.autograd.set_detect_anomaly(False):
-        found = gradients_past_hooks(roots, sources, [torch.ones_like(x) for x in roots])
-    return [x for x in found if x is not None]
+class _Flow(TorchFunctionMode):
+    """Notes the linear layers' calls, and the uses of values that autograd's graph leaves out."""
 
-
-class _Linears(TorchFunctionMode):
-    def __init__(self, weights: list[Any], skipped: Any, notes: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[int, Any]] = []  # a weight's place, and the output's node
-        self._places = {id(x): i for i, x in enumerate(weights) if type(x) is nn.Parameter}
-        self._skipped, self._notes = skipped, notes
+        self.products: list[tuple[int, Any]] = []  # a weight's id, and the output's node
+        self.escaped: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # The graph then is one Function.
+            return func(*args, **kwargs or {})
+        given = [x.grad_fn for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        result = func(*args, **kwargs or {})
+        found = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        name = getattr(func, "__name__", "")
+        if func is linear and len(args) > 1:  # A write may replace a view's node, but keeps this.
+            self.products.append((id(args[1]), base_of(result).grad_fn))
+        if given and not found and name not in _OF_FORM:  # Other rows may take another branch.
+            self.escaped += [node for _, node in self.products]
+        is_recorded = torch.is_grad_enabled() and all(x.requires_grad for x in found)
+        if (found and not is_recorded) or name == "__setitem__":
+            self.escaped += given
+        return result
+
+
+class _Skipping(TorchFunctionMode):
+    def __init__(self, weights: Collection[int]) -> None:
+        super().__init__()
+        self._weights = weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_linear = func is linear and len(args) > 1 and not torch.compiler.is_compiling()
-        if not is_linear or (place := self._places.get(id(args[1]))) is None:
+        with _WithoutProducts() if is_linear and id(args[1]) in self._weights else nullcontext():
             return func(*args, **kwargs or {})
-        with _WithoutProducts() if place in self._skipped else nullcontext():
-            output = func(*args, **kwargs or {})
-        if self._notes:  # The node of a view, unlike its base's, may be replaced by a write.
-            self.calls.append((place, base_of(output).grad_fn))
-        return output
 
 
 class _WithoutProducts(TorchDispatchMode):

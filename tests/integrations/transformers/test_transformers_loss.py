@@ -508,3 +508,24 @@ def _compiled(group):
 
 def test_compiled_with_and_without_tiles(ranks):
     ranks(2).run(_compiled)
+
+
+def _changed_before_backward(group):
+    def gradient(flips):
+        model = sw.parallelize(_adapted(target_modules=["lm_head"], lora_dropout=0.5), group)
+        ids = labelled(1, 23)["input_ids"]
+        torch.manual_seed(0)
+        scores = token_scores(model.train(), ids, input_ids=ids).log_probs
+        model.train(not flips)
+        return torch.autograd.grad(scores.sum(), [x for x in model.parameters() if x.requires_grad])
+
+    with tiles_of(4):
+        torch.testing.assert_close(gradient(True), gradient(False))
+        model = pair(group)[0]
+        with pytest.raises(RuntimeError, match="no second derivative"), sw.fail_together(group):
+            loss = model(**labelled(1, 23)).loss
+            torch.autograd.grad(loss, model.lm_head.weight, create_graph=True)
+
+
+def test_backward_reruns_the_forwards_head_and_builds_no_graph(ranks):
+    ranks(2).run(_changed_before_backward)

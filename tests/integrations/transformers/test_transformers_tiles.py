@@ -4,13 +4,14 @@ import copy
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -189,31 +190,96 @@ def test_tiles_repeat_only_the_products_that_are_read(ranks, family, most):
     assert 0.99 < ranks(2).run(_products, family)[0] < most
 
 
-class _Gated(torch.nn.Module):
-    """Reads two early products late: one with no gradient, and one only where `x` is large."""
-
-    def __init__(self):
-        super().__init__()
-        self.detached, self.rare, self.unused, self.last = (torch.nn.Linear(4, 4) for _ in range(4))
-
-    def forward(self, x, detaches):
-        gate, rare, _ = self.detached(x), self.rare(x), self.unused(x)
-        x = torch.where(x > 5, rare.square(), x)
-        return self.last(x * (gate > 0 if detaches else gate))
+READERS = {
+    "with a gradient": lambda early, last, x: last(x * early),
+    "in a comparison": lambda early, last, x: last(torch.where(early > 5, 0, x)),
+    "in a branch": lambda early, last, x: last(x + early if x.abs().max() > 9 else x),
+    "detached": lambda early, last, x: last(x + early.data),
+    "through a buffer": lambda early, last, x: last(_filled(early) + x),
+    "by backward's mask": lambda early, last, x: (y := last(x)).masked_fill(y > 5, 5),
+    "after a write": lambda early, last, x: last(x).relu_(),
+}
 
 
-@pytest.mark.parametrize("detaches", [False, True])
-def test_no_product_that_is_read_is_skipped(detaches):
+@torch.no_grad()
+def _filled(x):
+    buffer = torch.zeros(x.shape, dtype=x.dtype)
+    buffer[:] = x
+    return buffer
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_no_product_that_is_read_is_skipped(name):
+    """The first rows, which are the sample, are too small to show any of it by their values."""
     torch.manual_seed(0)
-    module, x = _Gated(), (torch.randn(2, 30, 4) * torch.arange(30)[:, None]).requires_grad_()
+    early, last = both = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2)).double()
+    x = (torch.randn(2, 28, 4).double() * torch.arange(28)[:, None]).requires_grad_()
+
+    def run(_, parts):
+        return [READERS[name](early(*parts), last, *parts)]
+
     with small_tiles():
-        (tiled,) = RowTiles(module, x).apply(lambda _, parts: [module(*parts, detaches)], [x])
-    sources = [x, *module.parameters()]
+        (tiled,) = RowTiles(both, x).apply(run, [x])
+    plain = torch.cat([run(None, [part])[0] for part in x.split(TILE // 2, 1)], 1)
     ours, theirs = (
-        [y, *torch.autograd.grad(y.sin().sum(), sources, allow_unused=True)]
-        for y in (tiled, module(x, detaches))
+        [y, *torch.autograd.grad(y.sin().sum(), [x, *both.parameters()], allow_unused=True)]
+        for y in (tiled, plain)
     )
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(ours, theirs)
+
+
+@small_tiles()
+def _without_gradients(group):
+    model, reference = checkpointed(tiny("mixtral"), group), tiny("mixtral")
+    for trains, context in (True, torch.no_grad), (False, torch.inference_mode):
+        with context(), linear_inputs() as seen:
+            ours = model.train(trains)(**padded(27))
+        assert_close(ours.loss, reference(**padded(27)).loss)
+        calls = seen[model.model.layers[1].self_attn.o_proj.weight]
+        assert max(x.shape[:2].numel() for x, _ in calls) <= TILE
+
+
+def test_a_forward_without_gradients_runs_in_tiles_too(ranks):
+    ranks(2).run(_without_gradients)
+
+
+@small_tiles()
+def _other_weights_or_a_graph(group):
+    def gradients(one):
+        others = {name: torch.nn.Parameter(x * 1.5) for name, x in one.named_parameters()}
+        loss = torch.func.functional_call(one, others, (), labelled(1, 41)).loss
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, [*others.values()])])
+
+    model = checkpointed(tiny(), group)
+    assert_close(sw.all_reduce(gradients(model.eval()), group, op="mean"), gradients(tiny()))
+    with pytest.raises(RuntimeError, match="not its own in the forward"), sw.fail_together(group):
+        gradients(model.train())
+    with pytest.raises(RuntimeError, match="no second derivative"), sw.fail_together(group):
+        torch.autograd.grad(
+            model(**labelled(1, 41)).loss, model.model.norm.weight, create_graph=True
+        )
+
+
+def test_swapped_weights_and_second_derivatives_are_exact_or_refused(ranks):
+    ranks(2).run(_other_weights_or_a_graph)
+
+
+def _fsdp1(group):
+    for keeps_parameters in False, True:
+        model, reference = checkpointed(tiny(), group), tiny()
+        options = {"device_id": torch.device("cpu"), "use_orig_params": keeps_parameters}
+        wrapped = FullyShardedDataParallel(model, group, **options)
+        with small_tiles(strict=False), pytest.warns(match="as under FSDP1"):
+            for one in wrapped, reference:
+                one(**labelled(1, 41)).loss.backward()
+                torch.optim.SGD(one.parameters(), 1.0).step()
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            for name, weight in reference.named_parameters():
+                assert_close(attrgetter(name)(model), weight)
+
+
+def test_fsdp1_takes_no_tiles(ranks):
+    ranks(2).run(_fsdp1)
 
 
 @small_tiles()

@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 from seqweave.attention.api import attention
 from seqweave.attention.kernel_choice import named_kernel
 from seqweave.integrations.common import Split
+from seqweave.integrations.patching import holding
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers.architecture import (
     find_mixers,
@@ -36,7 +37,6 @@ from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
     as_asked,
-    holding,
     refuse_cache,
     tokens_or_embeddings,
     unsplit,

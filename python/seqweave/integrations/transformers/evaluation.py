@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from seqweave.collectives import broadcast
 from seqweave.integrations.installed import unwrap
+from seqweave.integrations.patching import holding
 from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.groups import Groups, batch_of
 from seqweave.integrations.transformers.head import head_of
-from seqweave.integrations.transformers.patch import holding, shadowing
+from seqweave.integrations.transformers.patch import shadowing
 from seqweave.integrations.transformers.private import on_device
 
 

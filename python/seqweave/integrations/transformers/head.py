@@ -14,6 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from seqweave.collectives import all_reduce
+from seqweave.integrations.patching import holding
 from seqweave.integrations.randomness import drawing
 from seqweave.integrations.transformers import liger, lone_head, rehearsal, trl_trainers
 from seqweave.integrations.transformers.architecture import refuse
@@ -28,7 +29,6 @@ from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
     as_asked,
-    holding,
     refuse_cache,
     shadowing,
     tokens_or_embeddings,

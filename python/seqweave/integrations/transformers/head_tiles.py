@@ -7,9 +7,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from seqweave.backward_graph import gradients_past_hooks, leaves_from
+from seqweave.backward_graph import gradients_past_hooks, leaves_from, refuse_graph
 from seqweave.integrations.row_tiles import FEWEST_ROWS, GradientSums, tiles_of
 from seqweave.integrations.transformers.lone_head import Forward, LoneHead
 from seqweave.randomness import next_seed, seeded_stream
@@ -18,6 +17,7 @@ from seqweave.torch_private import inner_saving_hooks, uncompiled
 # Of a tile's logits in fp32. Each tile also adds up a gradient of the head's size, so it must be
 # long. A CPU's products are slow enough to hide that behind an eighth as many tokens.
 TILE_BYTES = 2**30
+_NAME = "a head that seqweave runs in tiles"
 
 Tile = tuple[slice, slice]  # samples and tokens
 Work = Callable[[Forward, Tensor, Tensor], Tensor]  # of the head, a tile's states and its targets
@@ -137,8 +137,8 @@ class _Scaled(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_graph(_NAME)
         return None, *(x if x is None else x * scale.to(x.device) for x in ctx.saved_tensors)
 
 
@@ -150,8 +150,8 @@ class _Repeated(torch.autograd.Function):
         return tiles.values(tensors)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_graph(_NAME)
         with torch.random.fork_rng(devices=[]):  # These draws were counted in the forward.
             _, gradients = ctx.tiles.gradients(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
         return None, *gradients

@@ -1,5 +1,6 @@
 """Predicts the longest sequence that a checkpointed bf16 step fits, from a model's config."""
 
+import re
 from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +8,16 @@ from itertools import product
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from seqweave.integrations.row_tiles import most_rows
+from seqweave.torch_private import tree_leaves
 
 GIB = 2**30
 USABLE = 0.9  # of a GPU. The rest is for the allocator's gaps, and for NCCL and cuDNN.
@@ -32,21 +40,23 @@ class Sizes:
 
     @classmethod
     def of(cls, config: Any) -> "Sizes":
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
         text = config.get_text_config()
+        with torch.device("meta"):
+            model = _outline(config)
+        configs = getattr(text, "per_layer_config", None) or [text]
 
         def first(*names: str) -> Any:
-            values = (getattr(text, name, None) for name in names)
-            return next((max(x) if isinstance(x, list) else x for x in values if x), 0)
+            """Its largest over the layers."""
+            found = (tree_leaves([getattr(x, name, None) or 0 for x in configs]) for name in names)
+            return next(filter(None, map(max, found)), 0)
 
-        if not (heads := first("num_attention_heads")):
+        if not (text.num_hidden_layers and (heads := first("num_attention_heads"))):
             raise ValueError(f"it predicts only for attention, and {text.model_type} has none")
         width, layers = text.hidden_size, text.num_hidden_layers
         dense = first("intermediate_size", "ffn_dim", "n_inner") or 4 * width
         experts = first("num_experts_per_tok") * ((first("moe_intermediate_size") or dense) + width)
         kinds = getattr(text, "layer_types", None) or ["attention"] * layers
-        ends = {x.weight for x in (model.get_input_embeddings(), model.get_output_embeddings())}
+        ends = text.vocab_size * width * (1 if getattr(text, "tie_word_embeddings", False) else 2)
         return cls(
             width,
             heads,
@@ -54,14 +64,22 @@ class Sizes:
             first("qk_head_dim", "head_dim") or width // heads,
             max(dense, experts),
             layers,
-            sum("attention" in kind and "linear" not in kind for kind in kinds),
+            sum(not re.search("linear|conv|mamba|recurrent|mlp|moe", kind) for kind in kinds),
             model.num_parameters(),
-            sum(x.numel() for x in ends),
+            ends,
         )
 
     @property
     def layer_weights(self) -> float:
         return (self.weights - self.outer_weights) / self.layers
+
+
+def _outline(config: Any) -> Any:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    raise ValueError(f"{config.model_type} is not a causal language model")
 
 
 @dataclass(frozen=True)
@@ -106,7 +124,10 @@ def report(
     name: str, ranks: int, memory: float, bytes_per_weight: float, host_memory: float | None
 ) -> Iterator[str]:
     """Lines of text. Memory is one rank's, in GiB."""
-    sizes = Sizes.of(AutoConfig.from_pretrained(name))
+    try:
+        sizes = Sizes.of(AutoConfig.from_pretrained(name))
+    except Exception as error:  # transformers raises many kinds for a config.
+        raise ValueError(f"{name}: {' '.join(str(error).split())}") from error
     # FSDP holds the model's ends and two layers whole, and their gradients.
     gathered = 2 * _ITEM * (sizes.outer_weights + 2 * sizes.layer_weights)
     state = sizes.weights * bytes_per_weight / ranks + gathered

@@ -6,6 +6,7 @@ meanwhile each module of the head lends its whole weights. Later calls use those
 and the gathering hooks taken out, so ranks may make different numbers of them.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -46,6 +47,7 @@ class LoneHead:
         self._parts: list[nn.Module] = []
         self._lent: list[Tensor] = []
         self._places: list[tuple[dict[str, Any], str]] = []  # of the lent weights
+        self._settings: list[tuple[dict[str, Any], str, object]] = []  # as the forward had them
         self._dtypes: dict[nn.Module, tuple[torch.dtype, torch.dtype]] = {}  # in and out
 
     def on_first_token(self, inputs: Inputs) -> ModelOutput:
@@ -72,6 +74,8 @@ class LoneHead:
         with ExitStack() as stack, unsplit():
             for (table, name), weight in zip(self._places, weights, strict=True):
                 _put(stack, table, name, weight)
+            for table, name, setting in self._settings:
+                _put(stack, table, name, setting)
             for part in self._parts:
                 for hooks, key in _gathering_hooks(part):
                     _put(stack, hooks, key, lambda *_: None)
@@ -120,6 +124,12 @@ class LoneHead:
             False, states.detach()[: self.most, :1], states
         )
         self._parts = _parts_beside(self._model, module)
+        self._settings = [
+            (vars(part), name, copy.copy(x))
+            for part in (self._model, *self._parts)
+            for name, x in vars(part).items()
+            if _is_setting(x)
+        ]
         gatherers = [x for x in self._parts if _gathering_hooks(x)]
         gathered = {x for part in gatherers for x in part.modules()}
         for part in self._parts:
@@ -184,6 +194,12 @@ class _Lend(torch.autograd.Function):
 def _parts_beside(model: nn.Module, backbone: nn.Module) -> list[nn.Module]:
     inside = {model, *backbone.modules()}
     return [x for x in model.modules() if x not in inside]
+
+
+def _is_setting(value: object) -> bool:
+    """Such as the mode, or which adapters are active and how strong. A backward may find others."""
+    leaves = tree_leaves(value)
+    return bool(leaves) and all(isinstance(x, int | float | str) for x in leaves)
 
 
 def _gathering_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int]]:

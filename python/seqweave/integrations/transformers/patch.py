@@ -198,17 +198,6 @@ def as_asked(output: ModelOutput, inputs: Inputs, module: nn.Module) -> Any:
 
 
 @contextmanager
-def holding(target: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for the length of a block."""
-    previous = getattr(target, name)
-    try:
-        setattr(target, name, value)
-        yield
-    finally:
-        setattr(target, name, previous)
-
-
-@contextmanager
 def shadowing(target: object, **values: object) -> Iterator[None]:
     """`holding` for names that may be the class's, such as methods, which it leaves so."""
     table = vars(target)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from seqweave.integrations.patching import package_of
+from seqweave.integrations.patching import holding, package_of
 from seqweave.integrations.proof import woken
 from seqweave.integrations.transformers.origin import foreign_code
-from seqweave.integrations.transformers.patch import holding, shadowing
+from seqweave.integrations.transformers.patch import shadowing
 from seqweave.integrations.transformers.views import seeing
 from seqweave.torch_private import (
     CALL,

@@ -8,6 +8,7 @@ results, and is stopped at the next call. That call then runs once, on the whole
 """
 
 import copy
+import inspect
 import threading
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from seqweave.integrations import row_tiles
-from seqweave.integrations.patching import package_of
+from seqweave.integrations.patching import holding, package_of
 from seqweave.integrations.row_tiles import SAMPLE, RowTiles
 from seqweave.integrations.settings import modules_of
+from seqweave.integrations.transformers.edges import Edge
 from seqweave.integrations.transformers.forms import (
     OUTPUT,
     Form,
@@ -31,7 +33,7 @@ from seqweave.integrations.transformers.forms import (
 from seqweave.integrations.transformers.indexed import IndexedForward
 from seqweave.integrations.transformers.masks import Mask
 from seqweave.integrations.transformers.mixers import MixerMask
-from seqweave.integrations.transformers.patch import Inputs, StandIn, holding
+from seqweave.integrations.transformers.patch import Inputs
 from seqweave.integrations.transformers.private import collected_outputs, collecting
 from seqweave.integrations.transformers.temperature import TunedForward
 from seqweave.torch_private import forward_hooks_on, hook_tables, tree_flatten, tree_unflatten
@@ -60,7 +62,8 @@ def obstacle(layer: nn.Module, named: Inputs, forms: Forms, calls_hooks: bool) -
     for part in modules_of(layer)[not calls_hooks :]:
         hooks = (hook for table in hook_tables(part) for hook in table.values())
         is_hooked = any(package_of(hook) != "transformers" for hook in hooks)
-        if is_hooked or isinstance(vars(part).get("forward"), StandIn):
+        forward: Any = vars(part).get("forward")
+        if is_hooked or isinstance(inspect.unwrap(forward, stop=_is_edge), Edge):
             return f"its {type(part).__name__} has hooks or added code, or is sharded by itself"
         if TunedForward.fits(part) or IndexedForward.fits(part):
             return f"its {type(part).__name__} reads the tokens' places"
@@ -72,6 +75,10 @@ def obstacle(layer: nn.Module, named: Inputs, forms: Forms, calls_hooks: bool) -
         if isinstance(x, list | MutableMapping) and (x or name in forms.arguments):
             return f"it shares {name} with other layers"
     return row_tiles.obstacle_in(layer)
+
+
+def _is_edge(forward: object) -> bool:
+    return isinstance(forward, Edge) and forward.is_live
 
 
 class TiledLayer:
