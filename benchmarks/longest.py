@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rows", nargs="+", type=positive, metavar="N", help="tokens of a rank")
-    parser.add_argument("--vocabularies", nargs="+", type=positive, default=[1024, 32768])
+    parser.add_argument("--vocabularies", nargs="+", type=positive, default=[1024, 8192])
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.filterwarnings("ignore", category=FutureWarning)

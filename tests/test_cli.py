@@ -106,8 +106,8 @@ def test_length_counts_the_attention_of_other_families(tmp_path, capsys, family)
 def test_length_says_why_it_has_no_answer(llama, tmp_path, capsys):
     assert cli.main(["length", llama, "--memory=16"]) == 1
     assert "state alone take" in capsys.readouterr().err
-    (tmp_path / "config.json").write_text("{")
+    (tmp_path / "config.json").write_text("{}", encoding="utf-8-sig")
     assert cli.main(["length", llama, "--memory=80"]) == 1
-    assert "JSON" in capsys.readouterr().err
+    assert "BOM" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         cli.main(["length", llama, "--memory=nan"])

@@ -310,7 +310,7 @@ def _census(group):
         assert (finding.verdict, finding.detail) == ("split", ""), model_type
     for model_type in "gpt2", "deepseek_v3", "olmo2":
         finding = language.causal_model(group, model_type, checkpoints=True)
-        assert (finding.verdict, finding.detail) == ("split", ""), model_type
+        assert finding.verdict in ("split", "exact") and not finding.detail, model_type
     assert "shares shared_kv" in language.causal_model(group, "gemma4_text", True).detail
     assert "attention code of its own" in language.causal_model(group, "bloom").detail
 

@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from json import JSONDecodeError
 from typing import Any
 
 import torch
@@ -127,7 +128,9 @@ def report(
     try:
         sizes = Sizes.of(AutoConfig.from_pretrained(name))
     except Exception as error:  # transformers raises many kinds for a config.
-        raise ValueError(f"{name}: {' '.join(str(error).split())}") from error
+        is_unreadable = isinstance(error.__context__, JSONDecodeError | UnicodeError)
+        reason = f"{error} {error.__context__ if is_unreadable else ''}"
+        raise ValueError(f"{name}: {' '.join(reason.split())}") from error
     # FSDP holds the model's ends and two layers whole, and their gradients.
     gathered = 2 * _ITEM * (sizes.outer_weights + 2 * sizes.layer_weights)
     state = sizes.weights * bytes_per_weight / ranks + gathered
