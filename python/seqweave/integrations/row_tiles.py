@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -119,14 +120,11 @@ class RowTiles:
         return len(x), self._rows, *x.shape[2:]
 
     def _skipping(
-        self, run: Run, inputs: Sequence[Tensor], for_backward: bool
+        self, run: Run, inputs: Sequence[Tensor], needs: Sequence[bool] | None
     ) -> AbstractContextManager[object]:
-        def on_sample(parts: list[Tensor]) -> Sequence[Tensor]:
-            with self.of(SAMPLE):
-                return run(SAMPLE, parts)
-
         sample = [self.part(x, SAMPLE) for x in inputs]
-        return skipping_unread(self._module, on_sample, sample, for_backward)
+        with self.of(SAMPLE):
+            return skipping_unread(self._module, partial(run, SAMPLE), sample, needs)
 
     def forward(
         self, run: Run, inputs: Sequence[Tensor], blank: Sequence[Tensor] | None
@@ -135,7 +133,7 @@ class RowTiles:
             with without_dispatch_modes():  # Selective checkpointing saw no such operators before.
                 return tuple(x.new_zeros(()).expand(self._room_for(x)).detach() for x in blank)
         results: list[Tensor] = []
-        skipping = self._skipping(run, inputs, for_backward=False)
+        skipping = self._skipping(run, inputs, None)
         for tile in self._tiles:
             with self.of(tile), skipping:
                 parts = run(tile, [self.part(x, tile) for x in inputs])
@@ -178,7 +176,7 @@ class RowTiles:
             sums.add(terms)
 
         with torch.random.fork_rng(devices=[]):  # Ranks with more tiles would draw ahead.
-            skipping = self._skipping(run, inputs, for_backward=True)
+            skipping = self._skipping(run, inputs, needs)
             for tile in self._tiles:
                 differentiate(tile)
         return [by_rows.get(index, x) for index, x in enumerate(sums.totals())]

@@ -32,11 +32,11 @@ Run = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def skipping_unread(
-    module: nn.Module, run: Run, sample: Sequence[Tensor], for_backward: bool
+    module: nn.Module, run: Run, sample: Sequence[Tensor], needs: Sequence[bool] | None
 ) -> AbstractContextManager[object]:
-    """A context for other calls of `run`. Their results hold, or else only their gradients do.
+    """A context for other calls of `run`. It goes by the flow of data, and never by values.
 
-    It goes by the flow of data in a run on `sample`, and never by its values.
+    needs: the inputs that backward wants gradients for. Only gradients then hold, not results.
     """
     if torch.is_inference_mode_enabled():
         return nullcontext()
@@ -47,11 +47,12 @@ def skipping_unread(
         torch.enable_grad(),
         inner_saving_hooks(lambda x: saved.append(x.grad_fn), lambda x: x),
     ):
-        inputs = [x.detach().requires_grad_(x.is_floating_point()).clone() for x in sample]
+        given = zip(sample, needs or map(Tensor.is_floating_point, sample), strict=True)
+        inputs = [x.detach().requires_grad_(need).clone() for x, need in given]
         with _Flow() as flow:
             results = run(inputs)
     read = set(nodes_from(x.grad_fn for x in results))
-    if for_backward:  # A Function may keep anything that it has made of its inputs.
+    if needs is not None:  # A Function may keep anything that it has made of its inputs.
         saved += [x for x in read if isinstance(x, BackwardCFunction)]
         read &= set(nodes_from(saved))
     read |= {None, *nodes_from(flow.escaped)}

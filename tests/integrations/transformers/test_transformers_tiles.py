@@ -13,8 +13,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 transformers = pytest.importorskip("transformers")
 
@@ -171,23 +171,33 @@ def test_under_tensor_and_expert_parallelism(ranks, tmp_path, settings):
     ranks(4).run(_sharded_by_transformers, tmp_path, settings)
 
 
+class _Products(TorchDispatchMode):
+    flop = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default:
+            self.flop += args[0].numel() * args[1].shape[1]
+        return func(*args, **kwargs or {})
+
+
+@small_tiles()
 def _products(group, family):
     def count(tile):
         model = checkpointed(tiny(family), group, keep_attention=False)
         with (
             mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: tile),
-            FlopCounterMode(display=False) as counter,
+            _Products() as counter,
         ):
             model(**labelled(1, 2000)).loss.backward()
-        return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+        return counter.flop
 
     return count(400) / count(1000)
 
 
 @pytest.mark.parametrize(("family", "most"), [("llama", 1.01), ("qwen3", 1.1)])
 def test_tiles_repeat_only_the_products_that_are_read(ranks, family, most):
-    """Qwen3's norms read q and k in backward."""
-    assert 0.99 < ranks(2).run(_products, family)[0] < most
+    """Qwen3's norms read q and k in backward. The samples add a little to both."""
+    assert 1 < ranks(2).run(_products, family)[0] < most
 
 
 READERS = {
