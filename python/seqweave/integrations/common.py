@@ -252,11 +252,15 @@ class Split:
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
 
+    def forget_models(self) -> None:
+        """Drop what it has noted of them, which keeps their modules alive."""
+        self._surveys.clear()
+        self._weights.clear()
+
     def undo(self) -> None:
         """Take back every change, last first."""
         self._weight_hooks.remove()
-        self._surveys.clear()
-        self._weights.clear()
+        self.forget_models()
         while self._undo:
             self._undo.pop()()
 

@@ -1,9 +1,12 @@
 """The most used transformers, with their options, against one process."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import seqweave as sw
+from seqweave.attention import schedule, watch
 from seqweave.integrations.diffusers import PLANS, Plan
 from seqweave.ranks.agreement import round_number
 from seqweave.sharded.tensor import local
@@ -34,8 +37,14 @@ def _matches_one_process(group, make):
     rounds = round_number(group)
     for module in model, reference:
         module.enable_gradient_checkpointing()
-    models.loss_of(models.forward(model, inputs)).backward()
-    assert round_number(group) == rounds + 1
+    with (
+        mock.patch.object(watch, "agree", wraps=watch.agree) as asks,
+        mock.patch.object(schedule, "forward", wraps=schedule.forward) as attentions,
+    ):
+        models.loss_of(models.forward(model, inputs)).backward()
+    # Each block's rerun and backward also ask whether its kept attention was written to.
+    assert round_number(group) == rounds + 1 + asks.call_count
+    assert 0 < asks.call_count <= 2 * attentions.call_count
     models.assert_same_step(model, reference, inputs, group)
 
 

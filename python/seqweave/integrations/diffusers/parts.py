@@ -56,6 +56,7 @@ class Parts:
         for held in [held for held in self._held if held.part not in parts.values()]:
             held.split.undo()
             self._held.remove(held)
+            self._whole.forget_models()
         added: list[_Held] = []
         with ExitStack() as on_failure:
             for name, part in parts.items():
