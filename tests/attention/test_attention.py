@@ -265,4 +265,5 @@ def test_on_cuda(cuda_ranks, size):
 
     for_all(calls(size), 8, in_each_dtype, seed=size)
     at_length("auto")
-    for_all(pipelines(size), 1, at_length, seed=size)
+    with_long_strips = pipelines(size).map(lambda x: replace(x, strip=64 * x.strip))
+    for_all(with_long_strips, 1, at_length, seed=size)
