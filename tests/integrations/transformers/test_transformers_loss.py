@@ -340,10 +340,11 @@ def _zero3(group):
             engine.destroy()
 
 
-def test_zero3_where_groups_have_other_counts_of_tiles(ranks):
+def test_zero3_where_groups_have_other_counts_of_tiles(throwaway_ranks):
+    """Trainer cannot be imported where DeepSpeed has turned up after accelerate."""
     if "deepspeed" not in peers.versions():
         pytest.skip("python -m benchmarks.peers installs DeepSpeed")
-    ranks(4).run(_zero3)
+    throwaway_ranks(4).run(_zero3)
 
 
 def _untiled(group):
