@@ -342,7 +342,7 @@ def _zero3(group):
 
 def test_zero3_where_groups_have_other_counts_of_tiles(throwaway_ranks):
     """Trainer cannot be imported where DeepSpeed has turned up after accelerate."""
-    if "deepspeed" not in peers.versions():
+    if not (peers.FOLDER / "deepspeed").is_dir():
         pytest.skip("python -m benchmarks.peers installs DeepSpeed")
     throwaway_ranks(4).run(_zero3)
 
