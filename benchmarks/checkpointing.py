@@ -7,6 +7,7 @@ is its Ulysses, with its tiled MLP and loss under stock checkpointing. The link 
 import argparse
 import os
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -20,7 +21,6 @@ from benchmarks.language_model import (
     OURS,
     PEER,
     Case,
-    Step,
     attention_alone,
     build,
     draw_batch,
@@ -68,9 +68,9 @@ def _with_deepspeeds_tiles(model: nn.Module) -> None:
     model.forward = forward
 
 
-def _untiled(step: Step) -> Tensor:
-    with mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: 2**62):
-        return step()
+def without_tiles() -> Any:
+    """A context manager, or a decorator."""
+    return mock.patch("seqweave.integrations.row_tiles.most_rows", lambda *_: 2**62)
 
 
 def measure(
@@ -88,7 +88,7 @@ def measure(
         else:
             sw.parallelize(model, group, keep_attention=name != STOCK)
             steps[name] = partial(whole_batch_step, model, batch)
-    steps[STOCK] = partial(_untiled, steps[STOCK])
+    steps[STOCK] = without_tiles()(steps[STOCK])
     results = {name: loss_and_gradients(models[name], steps[name], group) for name in models}
     for name, result in results.items():
         error = max((a - b).norm() / b.norm() for a, b in zip(result, results[PLAIN], strict=True))
