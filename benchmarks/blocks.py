@@ -11,11 +11,8 @@ import argparse
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import diffusers
 import torch
@@ -24,7 +21,7 @@ from torch import Tensor, nn
 
 import seqweave as sw
 from benchmarks.arguments import positive
-from benchmarks.host import RANKS
+from benchmarks.echoes import RANKS, among_echoes
 from benchmarks.report import verdict
 from benchmarks.suites import Target
 from benchmarks.timing import Step, synchronize
@@ -89,29 +86,6 @@ SUBJECTS: dict[str, Callable[[int, Draw], Subject]] = {
     "Flux-single": lambda depth, draw: _flux(1, depth, draw),
     "Qwen-Image": _qwen_image,
 }
-
-
-@contextmanager
-def among_echoes() -> Iterator[dist.ProcessGroup]:
-    """One rank of 8, whose peers say whatever it says. So the default checks can run."""
-
-    def echo(received: Tensor, sent: Tensor, *counts: object) -> object:
-        received.copy_(sent)
-        return SimpleNamespace(wait=lambda: None)
-
-    side_group = SimpleNamespace(alltoall_base=echo)
-    dist.init_process_group("fake", store=dist.HashStore(), rank=1, world_size=RANKS)
-    try:
-        with (
-            mock.patch.object(dist, "ProcessGroupGloo", lambda *_: side_group),
-            mock.patch.object(dist, "broadcast_object_list"),  # diffusers' seed
-            # The fake backend has no timeout, and does not count its collectives.
-            mock.patch("seqweave.ranks.side_group.timeout_in", lambda _: dist.default_pg_timeout),
-            mock.patch("seqweave.ranks.ledger.collectives_issued", lambda _: 0),
-        ):
-            yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
 
 
 def step_of(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import seqweave as sw
 from benchmarks import memory
 from benchmarks.checkpointing import PLAIN, STOCK, without_tiles
-from benchmarks.host import RANKS
+from benchmarks.echoes import RANKS
 from benchmarks.longest import KEEP, OFFLOAD, RERUN, SHAPES, language_step, one_rank_on_nvlink
 
 ROWS = 65536

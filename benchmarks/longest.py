@@ -28,8 +28,7 @@ from torch import nn
 import seqweave as sw
 from benchmarks import memory, timing
 from benchmarks.arguments import positive
-from benchmarks.blocks import among_echoes
-from benchmarks.host import RANKS
+from benchmarks.echoes import RANKS, among_echoes
 from benchmarks.report import verdict
 from benchmarks.scaling import cluster
 from benchmarks.suites import Target

@@ -62,11 +62,13 @@ std::unique_ptr<Handle> reduce_scatter(ProcessGroup& group, const at::Tensor& re
                                        const at::Tensor& send, bool direct) {
   check_pair(recv, send);
   check_size("send", send, recv.numel() * group.getSize());
-  if (direct || group.getBackend(recv.device().type())->getBackendName() != "gloo") {
+  if (direct || (!group.getDeviceTypes().empty() &&
+                 group.getBackend(recv.device().type())->getBackendName() != "gloo")) {
     at::Tensor output = numbers(recv), input = numbers(send);
     return std::make_unique<Handle>((group.*kReduceScatter)(output, input, {}), recv, send);
   }
-  // gloo's own is an all-reduce in disguise, and never reports that it has completed.
+  // gloo's own is an all-reduce in disguise, and never reports that it has completed. A group
+  // written in Python lists no backend, and seldom has one.
   at::Tensor terms = send.new_empty({group.getSize(), recv.numel()});
   return std::make_unique<Handle>(exchange_bytes(group, terms, send), recv, send, terms);
 }

@@ -1,6 +1,7 @@
 """Parallelized models on NCCL ranks, against one process on the same GPU."""
 
 import copy
+import warnings
 from contextlib import nullcontext
 from unittest import mock
 
@@ -84,6 +85,31 @@ def test_llama_in_tiles(cuda_ranks, dtype, offload):
     if offload and not hasattr(base, "activation_checkpointing_enable"):
         pytest.skip("this transformers has no offloading")
     cuda_ranks(2).run(llama_in_tiles, dtype, offload)
+
+
+def offloaded_llama(group, way):
+    from accelerate import cpu_offload
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    from language_models import tiny, token_ids
+
+    model, ids = tiny(), token_ids(2, 9).cuda()
+    with trusting_rehearsals(), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        if way == "accelerate":
+            cpu_offload(model, ids.device)
+        else:
+            for part in model.model.embed_tokens, *model.model.layers, model:
+                fully_shard(part, offload_policy=CPUOffloadPolicy())
+        logits = sw.parallelize(model, group)(ids).logits
+        torch.testing.assert_close(logits, tiny().cuda()(ids).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("way", ["accelerate", "FSDP2"])
+def test_llama_with_its_weights_on_the_host(cuda_ranks, way):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers")
+    cuda_ranks(2).run(offloaded_llama, way)
 
 
 def wan(group, dtype, device="cuda"):

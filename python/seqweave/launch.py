@@ -201,8 +201,6 @@ def _init_group(
         # NCCL lets ranks share a card only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"seqweave-{rendezvous['rank']}"
         os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    # Otherwise NCCL's kernels can starve behind the attention that they should overlap.
-    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     device = torch.device("cuda", local_rank % gpus)
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", timeout=limit, device_id=device, **rendezvous)

@@ -5,9 +5,13 @@ and the compiler's insides in `compiling.py`.
 """
 
 from collections.abc import Callable
+from datetime import timedelta
+from itertools import count
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._C._profiler import _RecordFunctionFast as RecordFunctionFast
@@ -16,7 +20,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store, distributed_c10d
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._mode_utils import no_dispatch as without_dispatch
@@ -59,6 +63,8 @@ flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors
 wrapper_subclass = Tensor._make_wrapper_subclass
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
+_GROUP_NUMBERS = count()
+_FREE_KINDS: WeakKeyDictionary[ProcessGroup, list[str]] = WeakKeyDictionary()
 _ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"  # a module's hooks and forward together
 
@@ -250,12 +256,65 @@ def collectives_issued(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def timeout_in(options: Any) -> Any:
-    return options._timeout
+def timeout_of(group: ProcessGroup) -> timedelta:
+    """Another framework's subclass may have no backend, and the fake backend has no options."""
+    options = (getattr(backend_of(group, x), "options", None) for x in devices_of(group))
+    return next((x._timeout for x in options if x is not None), dist.default_pg_timeout)
 
 
 def set_timeout(backend: Any, timeout: Any) -> None:
     backend._set_default_timeout(timeout)
+
+
+default_store = distributed_c10d._get_default_store
+
+
+def known_groups() -> dict[ProcessGroup, dict[int, int]]:
+    """The live groups that torch has made, oldest first, each with its ranks by global rank."""
+    return distributed_c10d._world.pg_group_ranks
+
+
+def gloo_backend(store: Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    options: Any = dist.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [device], timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def is_nccl(backend: Any) -> bool:
+    kinds = "ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"  # two from torch 2.16
+    return isinstance(backend, tuple(getattr(dist, x) for x in kinds if hasattr(dist, x)))
+
+
+def nccl_backend(like: Any, store: Store, rank: int, size: int, multiprocessors: int) -> Any:
+    """On a high-priority stream."""
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas, options._timeout = multiprocessors, like.options._timeout
+    options.group_name = f"seqweave/{like.options.group_name}/{size}"
+    return type(like)(store, rank, size, options)
+
+
+def unlisted_group(store: Store, rank: int, size: int, backends: dict[str, Any]) -> ProcessGroup:
+    """`backends` are by device type. Custom ops find the group by its name while it lives."""
+    group, kinds = ProcessGroup(store, rank, size), ProcessGroup.BackendType
+    for device, backend in backends.items():
+        kind = kinds.NCCL if is_nccl(backend) else kinds.GLOO
+        group._register_backend(torch.device(device), kind, backend)
+        group._set_default_backend(kind)
+    group._set_group_name(distributed_c10d.GroupName(f"seqweave/{next(_GROUP_NUMBERS)}"))
+    distributed_c10d._register_process_group(group.group_name, group)
+    return group
+
+
+def end_with(group: ProcessGroup, backend: Any) -> None:
+    """Have torch flush, shut down or abort a CUDA `backend` whenever it does that to `group`.
+
+    A group does so for every kind of backend that it was ever given, even if no device uses it.
+    """
+    kinds, cuda = ProcessGroup.BackendType, torch.device("cuda")
+    theirs, used = backend_of(group, cuda), {backend_of(group, x).name() for x in devices_of(group)}
+    if free := _FREE_KINDS.setdefault(group, sorted({"mpi", "ucc", "xccl"} - used)):
+        group._register_backend(cuda, getattr(kinds, free.pop().upper()), backend)
+        group._register_backend(cuda, kinds.NCCL, theirs)
 
 
 # Attributes of FSDP1's and DeepSpeed's shards, which pass for plain parameters.

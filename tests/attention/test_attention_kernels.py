@@ -20,6 +20,7 @@ from seqweave.attention.kernels import libraries, sdpa
 from seqweave.attention.kernels.base import Documents, KernelOptions
 from seqweave.attention.kernels.blockwise import Blockwise
 from seqweave.attention.kernels.key_masks import KeyMasked
+from seqweave.ranks import own_groups
 
 
 @pytest.mark.parametrize("chunks", ["auto", 1, 4])
@@ -125,7 +126,7 @@ def margins(group, case):
 
 def test_flash3_leaves_multiprocessors_only_beside_a_transfer(ranks):
     cases = [Case((4, 3)).but(kernel="flash3", chunks=chunks) for chunks in (1, 2)]
-    spare = libraries.FlashAttention3.spare_multiprocessors
+    spare = own_groups.MULTIPROCESSORS
     assert ranks(2).run(with_stand_ins, cases, margins) == [[{0}, {spare}]] * 2
     assert with_stand_ins(None, [replace(cases[1], sizes=(7,))], margins) == [{0}]
 

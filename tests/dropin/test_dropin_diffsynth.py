@@ -137,7 +137,6 @@ def test_consecutive_ranks_form_the_groups(ranks):
 def test_initialize_usp_starts_the_process_group_from_the_environment(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     monkeypatch.setenv("RANK", "11")
-    monkeypatch.setenv("TORCH_NCCL_HIGH_PRIORITY", "1")
     cuda = mock.Mock(device_count=lambda: 8)
     monkeypatch.setattr(torch, "get_device_module", lambda device: cuda)
     # The real call would listen on every interface.

@@ -105,7 +105,6 @@ def test_groups_beside_data_parallelism(ranks):
 
 
 def test_it_starts_the_process_group_that_it_is_asked_for(monkeypatch):
-    monkeypatch.setenv("TORCH_NCCL_HIGH_PRIORITY", "1")
     # The real call would listen on every interface.
     with mock.patch("torch.distributed.init_process_group") as start:
         xfuser.init_distributed_environment(4, 3, "file:///store", backend="gloo")

@@ -14,10 +14,15 @@ _ATTENTION = re.compile(
 
 
 class Call(NamedTuple):
-    kind: str  # kernel, copy, memset, graph, send, receive, collective, record, wait or sync
+    # kernel, copy, memset, graph, send, receive, collective, record, wait, sync or (dis)connect
+    kind: str
     stream: int
-    subject: str  # the kernel, direction, peer, collective or event
+    subject: str  # the kernel, direction, peer, collective, event or most multiprocessors
     nbytes: int
+
+    @property
+    def has_priority(self):
+        return self.stream % 16 == 8
 
     @property
     def is_transfer(self):

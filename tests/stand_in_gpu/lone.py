@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from benchmarks.echoes import echoing_headers
 from stand_in_gpu.patches import install
 
 _NCCL_ID_BYTES = 128
@@ -30,27 +31,13 @@ class _Store(dist.Store):
         return self
 
 
-class _Echo:
-    """In place of the gloo group on which ranks agree: every peer says what this rank says."""
-
-    def __init__(self, *_):
-        pass
-
-    def alltoall_base(self, received, sent, *_):
-        received.copy_(sent)
-        return self
-
-    def wait(self):
-        return True
-
-
 @contextlib.contextmanager
 def lone_rank(rank=3, size=8):
     """Gives a real ProcessGroupNCCL. For uneven shards, pass `sizes` and `check=False`."""
     install()
     # These would have a thread of torch's poll the store.
     quiet = {"TORCH_NCCL_ENABLE_MONITORING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-    with mock.patch.dict(os.environ, quiet), mock.patch.object(dist, "ProcessGroupGloo", _Echo):
+    with mock.patch.dict(os.environ, quiet), echoing_headers():
         store = _Store()
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
         try:

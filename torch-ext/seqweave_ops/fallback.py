@@ -82,7 +82,7 @@ def reduce_scatter(
 ) -> PythonTransfer:
     _check_pair(recv, send)
     _check_size("send", send, recv.numel() * group.size())
-    if direct or group._get_backend(recv.device).name() != "gloo":
+    if direct or (group._device_types and group._get_backend(recv.device).name() != "gloo"):
         work = _reduce_scatter(_numbers(recv), _numbers(send), group=group, async_op=True)
         return PythonTransfer(work, recv, send)
     terms = send.new_empty((group.size(), recv.numel()))

@@ -37,8 +37,6 @@ def start_process_group(
                 or max(keywords.get("rank", 0), 0)
             )
         devices.set_device(local_rank % max(devices.device_count(), 1))
-    # Otherwise NCCL's kernels can starve behind the attention that they should overlap.
-    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     dist.init_process_group(backend or dist.get_default_backend_for_device(device), **keywords)
 
 

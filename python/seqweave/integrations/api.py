@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 
 from seqweave.attention.options import KernelChoice
-from seqweave.group import Group, GuidanceMesh, resolve, resolve_guidance
+from seqweave.group import Group, resolve
 from seqweave.integrations.common import Split
 from seqweave.integrations.general.plan import Plan
+from seqweave.integrations.guidance_mesh import GuidanceMesh, resolve_guidance
 from seqweave.integrations.installed import Install, apply, is_a, split_of, unwrap
 from seqweave.integrations.versions import TESTED, warn_if_untested
 from seqweave.plan.problem import Pipeline

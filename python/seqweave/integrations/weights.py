@@ -14,7 +14,6 @@ from typing import Any
 from weakref import ref
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -25,6 +24,7 @@ from seqweave.integrations.fingerprint import GENERATORS, fingerprints, number_o
 from seqweave.integrations.samples import WHOLE, Samples, is_sampled_in_place, sample, total
 from seqweave.integrations.settings import Survey
 from seqweave.ranks.agreement import share
+from seqweave.ranks.meeting import members_of
 from seqweave.torch_private import (
     SHARD_MARKS,
     DisableTorchFunctionSubclass,
@@ -43,7 +43,7 @@ class Weights:
     """Of one model. This keeps none of them alive, so that offloading frees their memory."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self._group, self._ranks = group, frozenset(dist.get_process_group_ranks(group))
+        self._group, self._ranks = group, frozenset(members_of(group))
         self._totals: dict[tuple[int, int | None], Tensor] = {}  # by identity and count of writes
         self._harmless: Sequence[int] | None = None  # the digests that were last accepted
         self._constants, self._stamps = Constants(), stamps({})

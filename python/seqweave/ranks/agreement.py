@@ -50,6 +50,11 @@ def confirm(group: ProcessGroup, point: str) -> None:
     _compare(peers_of(group), point, {})
 
 
+def together(group: ProcessGroup, point: str, action: Callable[[], None]) -> None:
+    """Run what blocks until every rank runs it, unless one has failed before this point."""
+    _compare(peers_of(group), point, {}, then=lambda *_: action())
+
+
 def share(group: ProcessGroup, value: Any) -> list[Any]:
     """Give every rank's `value`, which is small and can be written as JSON."""
     error = None

@@ -4,6 +4,7 @@ A collective that some ranks have started cannot be cancelled. So the ranks that
 it too, on scratch buffers, and then all have made the same calls on the group.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,20 +36,32 @@ class Entry(NamedTuple):
 class Ledger:
     """Of one backend. Positions count all its collectives, not only seqweave's."""
 
-    def __init__(self, group_backend: Any, device: torch.device) -> None:
+    def __init__(
+        self, group_backend: Any, device: torch.device, carrier: ProcessGroup | None = None
+    ) -> None:
+        """With no backend, it counts what it is told of. `carrier` starts them, or the caller's."""
         self.backend = group_backend
         self.device = device
+        self.starting: int | None = None  # the count before a start that has not returned
+        self._carrier = carrier
+        self._noted = 0
         self._entries: deque[tuple[int, Entry]] = deque(maxlen=_MOST_ENTRIES)
         self._origin = 0
 
     def clear(self) -> None:
         """At a point that all ranks have reached."""
         self._entries.clear()
-        self._origin = collectives_issued(self.backend)
+        self._origin = self._issued()
 
     def note(self, entry: Entry) -> None:
         """Before the start. If that then fails, the position does not move past the entry."""
         self._entries.append((self._position(), entry))
+        self.starting = self._issued()
+        self._noted += 1
+
+    def is_settled(self) -> bool:
+        """Whether the position counts the start that another thread may be blocked in."""
+        return (starting := self.starting) is None or self._issued() > starting
 
     def catch_up(self, group: ProcessGroup, gather: Gather) -> str | None:
         """Bring all ranks level, or say why that cannot be done. Collective."""
@@ -72,13 +85,18 @@ class Ledger:
         scratch = self._scratch(max((entry.scratch_bytes for entry in missing), default=0))
         if not all(gather(scratch is not None)) or scratch is None:
             return "there was no memory to finish the exchanges that were under way"
+        while missing and self.starting is not None:  # That ends as the ranks behind catch up.
+            time.sleep(0.001)
         for entry in missing:
             start = getattr(backend.transport(), entry.collective)
-            start(group, *_buffers(entry, scratch), *entry.arguments).wait()
+            start(self._carrier or group, *_buffers(entry, scratch), *entry.arguments).wait()
         return None
 
     def _position(self) -> int:
-        return collectives_issued(self.backend) - self._origin
+        return self._issued() - self._origin
+
+    def _issued(self) -> int:
+        return self._noted if self.backend is None else collectives_issued(self.backend)
 
     def _scratch(self, nbytes: int) -> Tensor | None:
         try:

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from seqweave.ranks import meeting
 from seqweave.ranks.errors import Failure, group_lost, peer_error, quoted
 from seqweave.ranks.ledger import Entry, Ledger
+from seqweave.ranks.own_groups import wants_communicator
 from seqweave.ranks.side_group import Header, SideGroup, Status, disconnect
-from seqweave.torch_private import backend_of, devices_of, in_backward
+from seqweave.torch_private import backend_of, devices_of, in_backward, timeout_of
 
 _TWO_THREADS = "two threads using the group at once, whose calls may pair up wrongly between ranks"
 
@@ -56,9 +58,11 @@ class Peers:
         self.unanimous_rounds = 0
         self.stretches: list[Stretch] = []
         self.late_fields: dict[str, Callable[[], object]] = {}  # for the next agreement
+        self.lacks_communicator = wants_communicator(group)
+        self.communicator: ProcessGroup | None = None
         self._group = weakref.ref(group)
         self._side: SideGroup | None = None
-        self._ledgers: dict[str, Ledger] = {}
+        self._ledgers = _ledgers(group)
         self._lock = threading.RLock()
         self._recoveries = 0
         self._unraised: Exception | None = None
@@ -85,6 +89,7 @@ class Peers:
             self._check()
             side = self._connected()
             side.begin()
+            self._follow_timeout(side)
             try:
                 return self._conclude(side.gather_headers(header), if_unanimous, otherwise)
             except BaseException as error:
@@ -94,6 +99,13 @@ class Peers:
             finally:
                 if self._unraised is not None:
                     self._raise_unraised()
+
+    def _follow_timeout(self, side: SideGroup) -> None:
+        group = self._group()
+        if group is not None and (timeout := timeout_of(group)) != side.timeout:
+            side.set_timeout(timeout)
+            if self.communicator is not None:
+                self.communicator.set_timeout(timeout)
 
     def _conclude(
         self, headers: list[Header], if_unanimous: Sequel | None, otherwise: Sequel
@@ -125,11 +137,29 @@ class Peers:
         self._lose(Failure.of(error).text)
 
     def start(self, entry: Entry, buffer: Tensor, start: Callable[[], Any]) -> Any:
-        with self._lock:
-            self._check()
-            if ledger := self._ledgers.get(buffer.device.type):
-                ledger.note(entry)
+        """NCCL blocks the host whenever it makes a connection, so the watcher keeps its way in."""
+        ledger = self._ledgers.get(buffer.device.type)
+        try:
+            with self._lock:
+                self._check()
+                if ledger:
+                    ledger.note(entry)
             return start()
+        finally:
+            if ledger:
+                ledger.starting = None
+
+    def use_communicator(self, communicator: ProcessGroup, device: torch.device) -> None:
+        """The caller's stays on the books, where a failure must find all ranks level too."""
+        own = Ledger(backend_of(communicator, device), device, communicator)
+        own.clear()
+        self._ledgers |= {"the caller's": self._ledgers[device.type], device.type: own}
+        self.communicator, self.lacks_communicator = communicator, False
+
+    def hosts(self) -> tuple[int, ...]:
+        """Each rank's machine, where there are several."""
+        with self._lock:
+            return self._connected().hosts
 
     def raise_if_failed(self) -> None:
         if self._unraised is not None or self._lost is not None:
@@ -156,7 +186,7 @@ class Peers:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if self.has_alarm():
+            if all(map(Ledger.is_settled, self._ledgers.values())) and self.has_alarm():
                 with self._all_or_nothing():
                     self._connected().gather_headers(Header())
                     self._recover(None)
@@ -194,7 +224,6 @@ class Peers:
             except BaseException:
                 self._end_stretches(0)  # There is no way to tell anyone.
                 raise
-            self._ledgers = _ledgers(group)
             self._clear_ledgers()
         return self._side
 
@@ -235,7 +264,7 @@ class Peers:
             self._side.store.set(self._alarm, "")
         self._side.disconnect()
         for ledger in self._ledgers.values() if self.stretches else ():
-            disconnect(ledger.backend)
+            disconnect(ledger.backend or self._group())
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -255,6 +284,9 @@ def _ledgers(group: ProcessGroup) -> dict[str, Ledger]:
     """By device type. gloo serves two with one backend, and either's buffers suit it."""
     by_name: dict[str, Ledger] = {}
     ledgers = {}
+    if not devices_of(group):  # another framework's subclass
+        device = meeting.device_of(group)
+        return {device.type: Ledger(None, torch.empty(0, device=device).device)}
     for device in sorted(devices_of(group), key=lambda device: device.type != "cpu"):
         backend: Any = backend_of(group, device)
         if backend.name() not in by_name:

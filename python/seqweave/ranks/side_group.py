@@ -6,20 +6,23 @@ import struct
 from collections.abc import Sequence
 from datetime import timedelta
 from enum import IntEnum
-from itertools import starmap
+from functools import lru_cache
+from itertools import chain, starmap
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from seqweave.torch_private import backend_of, devices_of, set_timeout, timeout_in
+from seqweave.ranks import meeting
+from seqweave.torch_private import set_timeout, timeout_of
 
 MAX_LENGTHS = 13
 
 # A digest of the call, the rank's Status, how many lengths follow, and the lengths.
 _HEADER = struct.Struct(f"<16sii{MAX_LENGTHS}q")
 _UNUSED_TAG = 0x5EC0
+_BEGUN, _ENDED = "begun", "ended"
 
 
 class Status(IntEnum):
@@ -34,60 +37,72 @@ class Header(NamedTuple):
     lengths: Sequence[int] = ()
 
 
+class _Slots:
+    """Bytes of one width from each rank, gathered in log2(ranks) hops.
+
+    This rank's come first. In each hop it passes all that it has to a rank as far behind it.
+    """
+
+    def __init__(self, rank: int, size: int, width: int) -> None:
+        self.buffer, self._first = bytearray(size * width), -rank % size * width
+        slots = torch.frombuffer(self.buffer, dtype=torch.uint8).view(size, width)
+        hops = [2**n for n in range((size - 1).bit_length())]
+        self.sends = [([slots[: min(n, size - n)]], (rank - n) % size, 0) for n in hops]
+        self.receives = [([slots[n : 2 * n]], (rank + n) % size, 0) for n in hops]
+
+    def in_rank_order(self) -> bytes:
+        return bytes(self.buffer[self._first :] + self.buffer[: self._first])
+
+
 class SideGroup:
     """Every exchange starts with a round of fixed-size headers, so any two can meet safely."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        rank, self._size = group.rank(), group.size()
-        self._options = backend_of(group, devices_of(group)[0]).options
-        self._timeout = timeout_in(self._options)
-        # dist.new_group would need the ranks outside the group to call it too.
-        store = dist.PrefixStore(f"seqweave/{self._size}", group.get_group_store())
-        # A destroyed group leaves its addresses in the store, and a later one may get its name.
-        self.store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
+        self._place = group.rank(), group.size()
+        self.store = meeting.store_of(group, "headers")
+        self.timeout = timeout_of(group)
         try:
-            self._gloo: Any = dist.ProcessGroupGloo(self.store, rank, self._size, self._timeout)
+            self._gloo, self.hosts = meeting.connect_gloo(self.store, *self._place, self.timeout)
         except RuntimeError as error:
             raise RuntimeError(
                 "seqweave could not connect the gloo group on which ranks compare their arguments. "
                 "Every rank of the group must make this call; if they all do, set "
                 "GLOO_SOCKET_IFNAME to a network interface on which they reach each other. "
-                f"gloo said: {error}"
+                f"The cause: {error}"
             ) from error
         # Kept between rounds: making tensors would cost as much as the rest of the host's work.
-        self._sent, self._received = (bytearray(_HEADER.size * self._size) for _ in range(2))
-        self._tensors = _as_tensor(self._received), _as_tensor(self._sent)
-        self._works: list[Any] = []  # one for each round since `begin`
+        self._headers = _Slots(*self._place, _HEADER.size)
+        self._progress: list[object] = []  # of the rounds since `begin`
 
     def begin(self) -> None:
-        self._works.clear()
+        self._progress.clear()
 
     @property
     def rounds_sent(self) -> int:
-        return len(self._works)
+        return self._progress.count(_BEGUN)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+        set_timeout(self._gloo, timeout)
 
     def gather_headers(self, header: Header) -> list[Header]:
-        if timeout_in(self._options) != self._timeout:
-            self._timeout = timeout_in(self._options)
-            set_timeout(self._gloo, self._timeout)
         digest, status, lengths = header
         padding = [0] * (MAX_LENGTHS - len(lengths))
-        self._sent[:] = _HEADER.pack(digest, status, len(lengths), *lengths, *padding) * self._size
-        # An all-to-all is one hop, where gloo's all-gather goes round a ring. Started and stored
-        # from C, so that no interrupt falls between the two.
-        self._works.extend(starmap(self._gloo.alltoall_base, [(*self._tensors, [], [])]))
+        self._gather(self._headers, _HEADER.pack(digest, status, len(lengths), *lengths, *padding))
         return self.last_headers()
 
     def last_headers(self) -> list[Header]:
-        self._works[-1].wait()
-        return [Header(h[0], h[1], h[3 : 3 + h[2]]) for h in _HEADER.iter_unpack(self._received)]
+        if self._progress[-1] is not _ENDED:
+            raise RuntimeError("the last round of headers did not end")
+        return _parsed(self._headers.in_rank_order())
 
     def gather_json(self, value: Any) -> list[Any]:
         """Only for ranks that a round of headers has shown to be at the same point."""
         text = json.dumps(value).encode()
         width = max(h.lengths[0] for h in self.gather_headers(Header(lengths=[len(text)])))
-        sent, received = bytearray(text.ljust(width) * self._size), bytearray(width * self._size)
-        self._gloo.alltoall_base(_as_tensor(received), _as_tensor(sent), [], []).wait()
+        slots = _Slots(*self._place, width)
+        self._gather(slots, text.ljust(width))
+        received = slots.in_rank_order()
         return [json.loads(received[at : at + width]) for at in range(0, len(received), width)]
 
     def broadcast(self, buffer: torch.Tensor, src: int) -> None:
@@ -95,6 +110,19 @@ class SideGroup:
 
     def disconnect(self) -> None:
         disconnect(self._gloo)
+
+    def _gather(self, slots: _Slots, own: bytes) -> None:
+        slots.buffer[: len(own)] = own
+        receives = starmap(self._gloo.recv, slots.receives)
+        hops = zip(receives, starmap(self._gloo.send, slots.sends), strict=True)
+        waits = map(methodcaller("wait", self.timeout), chain.from_iterable(hops))
+        # All of it runs from C, so that no interrupt leaves peers waiting for a later hop.
+        self._progress.extend(chain([_BEGUN], waits, [_ENDED]))
+
+
+@lru_cache(maxsize=16)  # A model's layers send the same few again and again.
+def _parsed(headers: bytes) -> list[Header]:
+    return [Header(h[0], h[1], h[3 : 3 + h[2]]) for h in _HEADER.iter_unpack(headers)]
 
 
 def disconnect(backend: Any) -> None:
@@ -107,7 +135,3 @@ def disconnect(backend: Any) -> None:
         backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG).wait(
             timedelta(milliseconds=1)
         )
-
-
-def _as_tensor(buffer: bytearray) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)

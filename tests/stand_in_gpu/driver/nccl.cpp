@@ -32,8 +32,14 @@ EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId, int rank,
-                                           ncclConfig_t*) {
+                                           ncclConfig_t* config) {
   *comm = new ncclComm{size, rank};
+  note("connect", nullptr, std::to_string(config->maxCTAs));
+  return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommDestroy(ncclComm_t) {
+  note("disconnect", nullptr, "");
   return ncclSuccess;
 }
 

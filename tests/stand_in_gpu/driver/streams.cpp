@@ -56,8 +56,10 @@ void enqueue(const char* kind, cudaStream_t stream, const std::string& subject, 
 }
 
 EXPORT cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return create(s); }
-EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) {
-  return create(s);
+// calls.py tells a high-priority stream by its handle.
+EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int priority) {
+  *s = cudaStream_t((handles += 16) + (priority < 0 ? 8 : 0));
+  return cudaSuccess;
 }
 EXPORT cudaError_t cudaEventCreate(cudaEvent_t* event) { return create(event); }
 EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return create(event); }

@@ -15,6 +15,7 @@ from seqweave.attention.kernels.fused import (
     flash_documents,
     flash_window,
 )
+from seqweave.ranks.own_groups import MULTIPROCESSORS
 
 
 class LibraryKernel(Kernel):
@@ -82,7 +83,6 @@ class FlashAttention3(FusedKernel, LibraryKernel):
     name = "flash3"
     abilities = ABILITIES - {"mask", "mask_grad", "dropout"}
     module = "flash_attn_3._C"  # Its operators have kept their arguments; their wrappers have not.
-    spare_multiprocessors = 8  # Its forward holds all others until it ends, and NCCL would wait.
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out, lse, *_ = self._operators.fwd(q, k, v, num_splits=1, **self._keywords(options))
@@ -111,7 +111,8 @@ class FlashAttention3(FusedKernel, LibraryKernel):
 
     def _keywords(self, options: KernelOptions) -> dict[str, Any]:
         plain = {"softmax_scale": options.scale, "is_causal": options.causal}
-        margin = {"sm_margin": self.spare_multiprocessors if options.overlapped else 0}
+        # Its forward holds all others until it ends, and a transfer would wait.
+        margin = {"sm_margin": MULTIPROCESSORS if options.overlapped else 0}
         return plain | margin | _cap(options) | flash_window(options) | flash_documents(options)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.group import GuidanceMesh
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.models import install_model
 from seqweave.integrations.diffusers.pipeline import split_pipeline
@@ -13,6 +12,7 @@ from seqweave.integrations.diffusers.plans import PLANS, sequence_tokens, video_
 from seqweave.integrations.general.blocks import stacks_in
 from seqweave.integrations.general.model import is_autoencoder
 from seqweave.integrations.general.plan import Call, Plan, SelfAttention, Shard, Unsupported
+from seqweave.integrations.guidance_mesh import GuidanceMesh
 from seqweave.integrations.installed import Install
 
 __all__ = [

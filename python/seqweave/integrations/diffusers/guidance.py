@@ -23,7 +23,6 @@ import torch
 from torch import Tensor, nn
 
 from seqweave.collectives import broadcast
-from seqweave.group import GuidanceMesh
 from seqweave.integrations.common import IN_MODEL, Split
 from seqweave.integrations.diffusers import denoiser_state as state
 from seqweave.integrations.diffusers.batches import batch_size, take_rows, try_rows
@@ -32,6 +31,7 @@ from seqweave.integrations.diffusers.parts import is_denoiser, parts_of
 from seqweave.integrations.diffusers.pending import Pending
 from seqweave.integrations.diffusers.private import execution_device
 from seqweave.integrations.fingerprint import fingerprints, number_of
+from seqweave.integrations.guidance_mesh import GuidanceMesh
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.settings import hook_count, modules_of, settings_of
 from seqweave.plan.rows import shard_sizes

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from seqweave.group import GuidanceMesh
 from seqweave.integrations.common import Split
 from seqweave.integrations.diffusers.callbacks import Steps, is_callback_option
 from seqweave.integrations.diffusers.guidance import Guidance
@@ -20,6 +19,7 @@ from seqweave.integrations.diffusers.parts import (
     parts_of,
 )
 from seqweave.integrations.diffusers.private import execution_device
+from seqweave.integrations.guidance_mesh import GuidanceMesh
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.patching import Arguments
 from seqweave.ranks.failures import guard

@@ -32,6 +32,7 @@ from seqweave.integrations.transformers.lone_head import LoneHead
 from seqweave.integrations.transformers.origin import Origins
 from seqweave.integrations.transformers.patch import Inputs, shadowing
 from seqweave.integrations.transformers.positions import NUMBERINGS, Numbering
+from seqweave.integrations.transformers.private import accelerate_hooks
 from seqweave.integrations.transformers.scans import Scan
 from seqweave.integrations.transformers.stage import (
     Kernels,
@@ -360,8 +361,18 @@ def _lasting_flaw(run: Callable[[int, Trial], None]) -> Flaw | None:
 def _some_ids(decoder: Any, batch: int, numbers: Tensor) -> Tensor:
     """Ordinary tokens: the special ones lie at either end of a vocabulary."""
     size = decoder.config.vocab_size
-    device = next(decoder.get_input_embeddings().parameters()).device
+    device = _working_device(decoder.get_input_embeddings())
     return (numbers % max(size // 3, 1) + size // 3).to(device).repeat(batch, 1)
+
+
+def _working_device(module: nn.Module) -> torch.device:
+    """Offloaded weights rest on another."""
+    for hook in (hook for part in module.modules() for hook in accelerate_hooks(part)):
+        if (device := getattr(hook, "execution_device", None)) is not None:
+            return torch.device(device)
+    weight = next(module.parameters())
+    mesh = getattr(weight, "device_mesh", None)
+    return weight.device if mesh is None else torch.device(mesh.device_type)
 
 
 def _agree(these: list[Tensor], those: list[Tensor]) -> bool:
