@@ -73,9 +73,10 @@ gpu-check:
 		f"gpu-check needs a CUDA device, and torch {torch.__version__} finds none")'
 	$(IN_PLACE) -m seqweave build
 	$(IN_PLACE) -m pytest -m gpu -n auto --maxprocesses 8 --dist worksteal
-	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu
+	SEQWEAVE_BACKEND=native $(IN_PLACE) -m seqweave check --device cuda --share-gpu --speed
 	$(IN_PLACE) -m benchmarks.kernels
 	$(IN_PLACE) -m benchmarks.host
-	$(IN_PLACE) -m benchmarks.blocks
+	$(IN_PLACE) -m benchmarks.blocks --modes eager
 	$(IN_PLACE) -m benchmarks.one_rank
+	$(IN_PLACE) -m benchmarks.long_step
 	$(IN_PLACE) -m benchmarks.longest --only Llama-8B --modes default --rows 65536 131072

@@ -21,7 +21,7 @@ from benchmarks import link, nsys, pipelines, report, timeline, traffic
 from benchmarks.arguments import positive, ranks_at_hand, share
 from benchmarks.cases import Case
 from benchmarks.measure import measure_cases
-from benchmarks.suites import Suite, sample_cases, suites
+from benchmarks.suites import LINKS, Suite, sample_cases, suites
 from seqweave import launch
 
 
@@ -42,7 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the sweep suite").add_argument
     add("--seed", type=int, default=0, dest="sweep_seed", metavar="N")
-    add("--count", type=positive, default=10, help="cases (10)")
+    add("--count", type=positive, default=20, help="cases (20)")
+    add("--links", choices=LINKS, default="slowed", help="(slowed)")
     add("--max-gflop", type=positive, default=12, help="of a forward pass (12)")
 
     add = parser.add_argument_group(
@@ -54,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--order", choices=["zigzag"])
     add("--window", type=positive, metavar="N", help="keys before a query, and after unless causal")
     add("--documents", type=positive, metavar="N", help="how many, of random lengths")
-    add("--first-document", type=positive, metavar="N", help="its tokens")
+    add("--long-document", type=positive, metavar="N", help="the tokens of one of them")
+    add("--long-at", type=int, metavar="N", help="how many come before that one")
     add("--document-seed", type=int, dest="seed", metavar="N")
     add("--dtype", choices=["float16", "bfloat16", "float32", "float64"])
     add("--wire-dtype", choices=["float16", "bfloat16", "float8_e4m3fn"])
@@ -78,9 +80,9 @@ def _custom_case(given: dict[str, Any], ranks: int) -> Case:
         sys.exit(f"--tokens must be at least the {ranks} ranks")
     if case.documents and case.batch > 1:
         sys.exit("--documents needs a batch of 1")
-    if case.first_document and documents < 2:
-        sys.exit("--first-document needs at least 2 --documents")
-    if (case.first_document or 1) + documents - 1 > case.tokens:
+    if case.long_document and documents < 2:
+        sys.exit("--long-document needs at least 2 --documents")
+    if (case.long_document or 1) + documents - 1 > case.tokens:
         sys.exit(f"the documents do not fit into {case.tokens} tokens")
     if any(not isinstance(x, int) and ranks % x.row_groups for x in case.chunks):
         sys.exit(f"row_groups must divide the {ranks} ranks")
@@ -112,7 +114,7 @@ def main() -> None:
         name, suite = "custom", Suite([_custom_case(custom, ranks)])
     else:
         name = args.suite or ("models" if on_gpus else "headline")
-        sample = sample_cases(args.sweep_seed, args.count, args.max_gflop, ranks)
+        sample = sample_cases(args.sweep_seed, args.count, args.max_gflop, ranks, args.links)
         suite = suites(ranks, sample)[name]
     cases = [replace(case, peers=case.peers and not args.no_peers) for case in suite.cases]
     if args.nsys:

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from benchmarks.pipelines import Choice
@@ -17,6 +17,7 @@ from seqweave.plan.shards import Sharding
 PASSES = ("forward", "backward")
 BOTH_PASSES = "both passes"
 OURS = "seqweave"
+UNTIMED = "seqweave, before a shape repeats"
 TEXT_TOKENS = 128  # replicated text
 Option = Literal["key mask", "replicated text", "callable", "compiled"]
 
@@ -33,7 +34,8 @@ class Case:
     order: str | None = None
     window: int | None = None  # keys seen before a query, and after it unless causal
     documents: int | None = None  # how many, each of a half to one and a half times the mean
-    first_document: int | None = None  # its tokens, where it is not drawn like the others
+    long_document: int | None = None  # the tokens of one that is not drawn like the others
+    long_at: int = 0  # how many come before that one
     seed: int = 0  # of the documents' lengths
     wire_share: float | None = None  # Ulysses' wire / (compute + wire); None leaves the link be
     wire_dtype: str | None = None
@@ -61,7 +63,7 @@ class Case:
             self.order,
             self.window and f"window {self.window:,}",
             self.documents and f"{self.documents:,} documents",
-            self.first_document and f"the first of {self.first_document:,}",
+            self.long_document and f"number {self.long_at + 1} of {self.long_document:,}",
             self.dtype,
             self.wire_dtype and f"{self.wire_dtype} wire",
             self.option,
@@ -80,11 +82,14 @@ class Case:
     def cu_seqlens(self) -> tuple[int, ...] | None:
         if not self.documents:
             return None
-        fixed = [0, self.first_document] if self.first_document else [0]
-        rng, drawn = random.Random(self.seed), self.documents + 1 - len(fixed)
+        long = [self.long_document] if self.long_document else []
+        rng, drawn = random.Random(self.seed), self.documents - len(long)
         ends = list(accumulate(rng.uniform(0.5, 1.5) for _ in range(drawn)))
-        spare = self.tokens - fixed[-1] - drawn  # once each document has one token
-        return *fixed, *(fixed[-1] + n + round(spare * x / ends[-1]) for n, x in enumerate(ends, 1))
+        spare = self.tokens - sum(long) - drawn  # once each document has one token
+        edges = [0, *(n + round(spare * x / ends[-1]) for n, x in enumerate(ends, 1))]
+        lengths = [stop - start for start, stop in pairwise(edges)]
+        lengths[self.long_at : self.long_at] = long
+        return tuple(accumulate(lengths, initial=0))
 
     @property
     def mask_options(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqweave as sw
-from benchmarks.serial import sdpa
+from seqweave.check.ulysses import sdpa
 from seqweave_ops import backend
 
 RANKS, CHUNKS = 8, 4

@@ -31,7 +31,7 @@ from benchmarks.kernel_contenders import (
     Step,
     operations,
 )
-from benchmarks.serial import sdpa
+from seqweave.check.ulysses import sdpa
 from seqweave_ops.backend import use_triton
 
 CONTENDERS = ("seqweave", "copy", "eager", "compiled")

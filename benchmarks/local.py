@@ -8,7 +8,7 @@ from torch import Tensor
 
 import seqweave as sw
 from benchmarks.cases import Case
-from benchmarks.serial import Attention, sdpa
+from seqweave.check.ulysses import Attention, sdpa
 
 
 def local_attention(case: Case) -> Attention:

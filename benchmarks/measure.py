@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import link, needs, peers
-from benchmarks.cases import OURS, Case, Result
+from benchmarks.cases import OURS, UNTIMED, Case, Result
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import Step, Timing, fresh_group, interleave, largest, time_once
 from benchmarks.workload import Workload, exchange_step, side_by_side
+from seqweave.attention.contests import contests_of
 
 _PEER_TIMEOUT = timedelta(minutes=2)  # Frees the other ranks when a peer fails on just one.
 
@@ -37,7 +38,7 @@ def shape_link(
     if share is None:
         return None
     seconds = interleave({"compute": compute}, group, device, 3)["compute"].median * part
-    nbytes = needs.ulysses_bytes(work.case, group.size(), narrowed=False)
+    nbytes = work.passes * needs.ulysses_bytes(work.case, group.size(), narrowed=False)
     exchange = exchange_step(nbytes, group, device)
     exchange()  # TCP's window is still closed in the first one.
     wanted = seconds * share / (1 - share)
@@ -67,8 +68,12 @@ def _checked_steps(
 ) -> tuple[dict[str, Step], dict[str, str]]:
     """Contenders that match ours, warmed up by the check; and why the others are absent."""
     case = work.case
+    untimed = work.explain(own_group).pipeline
+    contests_of(own_group).repeats = 0  # as if the shape had come up often enough
     steps = {name: work.step(attend) for name, attend in work.own_contenders(own_group).items()}
     expected = steps[OURS]()
+    if work.explain(own_group).pipeline != untimed:
+        steps[UNTIMED] = work.step(work.ours(own_group, untimed))
     as_given = work.shard, expected
     in_order = [work.in_rank_order(tensors, group) for tensors in as_given]
     wanted = dict.fromkeys(list(steps)[1:], expected)
@@ -104,7 +109,8 @@ def _measure(
     say: Callable[[str], None],
 ) -> Result:
     case, device = work.case, work.device
-    least, ulysses = needs.least_bytes(case, work.ranks), needs.ulysses_bytes(case, work.ranks)
+    least = work.passes * needs.least_bytes(case, work.ranks)
+    ulysses = work.passes * needs.ulysses_bytes(case, work.ranks)
     compute, part = best_compute(work, group)
     limits = {"wire": exchange_step(least, group, device)}
     if least < ulysses:

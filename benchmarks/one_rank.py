@@ -25,8 +25,8 @@ from benchmarks.cases import PASSES, Case
 from benchmarks.kernels import seconds
 from benchmarks.local import each_document
 from benchmarks.scaling import cluster
-from benchmarks.serial import Attention, sdpa
 from benchmarks.workload import Workload
+from seqweave.check.ulysses import Attention, sdpa
 from seqweave.plan import cost, search
 from seqweave_ops import backend
 
@@ -69,7 +69,7 @@ def playing(rank: int, device: torch.device, dtype: torch.dtype) -> Iterator[dis
 def chosen(case: Case, direction: str) -> sw.Pipeline:
     """What "auto" takes on NVLink."""
     setting = cost.Setting(item_bytes=2, wire_bytes=2, training=direction == "backward")
-    return search.choose(case.problem(RANKS), cluster(RANKS, None), setting)
+    return search.finalists(case.problem(RANKS), cluster(RANKS, None), setting)[0]
 
 
 def our_step(

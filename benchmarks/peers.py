@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks import flash_stand_in
 from benchmarks.cases import Case
 from benchmarks.local import local_attention
-from benchmarks.serial import Attention
+from seqweave.check.ulysses import Attention
 
 FOLDER = Path(__file__).parent / ".peers"
 
@@ -61,10 +61,10 @@ def _yunchang(group: dist.ProcessGroup, case: Case) -> Attention:
 
 
 def _torch_ring(group: dist.ProcessGroup, case: Case) -> Attention:
-    from benchmarks.torch_ring import RingAttention
+    from seqweave.check.ring import ring_attention
 
     balanced = case.causal and case.order == "zigzag"
-    return _transposed(lambda *qkv: RingAttention.apply(*qkv, group, case.causal, balanced))
+    return lambda *qkv: ring_attention(*qkv, group, case.causal, balanced)
 
 
 @cache
@@ -133,7 +133,7 @@ PEERS = {
         _needs_key_heads,
     ),
     "yunchang": Peer("yunchang==0.6.4", _yunchang),
-    "torch ring": Peer("", _torch_ring, _needs_dense_mask, takes_zigzag=True, cpu_only=True),
+    "torch ring": Peer("", _torch_ring, _needs_dense_mask, takes_zigzag=True),
     "ring-flash-attn llama3, CPU stand-in": Peer(
         "ring-flash-attn==0.1.8", _llama3, _needs_documents, cpu_only=True
     ),

@@ -49,7 +49,7 @@ def _seconds(action: Callable[[], object]) -> float:
 def _forget() -> None:
     """Empty all of seqweave's caches."""
     for found in gc.get_objects():
-        if type(found) is type(search.choose) and found.__module__.startswith("seqweave"):
+        if type(found) is type(search.finalists) and found.__module__.startswith("seqweave"):
             found.cache_clear()
 
 
@@ -61,7 +61,7 @@ def _plan_batch(cu_seqlens: torch.Tensor, shapes: Problem) -> None:
     problem = replace(
         shapes, queries=replace(shapes.queries), keys=replace(shapes.keys), pattern=pattern
     )
-    pipeline = search.choose(problem, cluster(ranks, FAR_LINK), SETTING)
+    pipeline = search.finalists(problem, cluster(ranks, FAR_LINK), SETTING)[0]
     plan = cached_plan(problem, pipeline, ranks // 2, SETTING.native)
     for grads in None, (True, True, True):
         routes(plan, torch.bfloat16, torch.bfloat16, grads)
@@ -85,7 +85,7 @@ def _cold(make: Callable[[], Callable[[], object]], repeats: int) -> Timing:
 
 def _search(case: Case) -> Callable[[], object]:
     machine = cluster(SEARCH_RANKS, FAR_LINK)
-    return partial(search.choose, case.problem(SEARCH_RANKS), machine, SETTING)
+    return partial(search.finalists, case.problem(SEARCH_RANKS), machine, SETTING)
 
 
 def _halo() -> Callable[[], object]:

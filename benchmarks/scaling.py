@@ -10,9 +10,8 @@ from itertools import product
 
 from benchmarks.cases import Case
 from seqweave import Pipeline
-from seqweave.attention.probe import TYPICAL_GPU
 from seqweave.plan import cost, search
-from seqweave.plan.replay import Replay
+from seqweave.plan.machine import TYPICAL_GPU, Machine
 
 RANKS = 8, 16, 32, 64
 GPUS_EACH = 8
@@ -34,7 +33,7 @@ CASES = [
 ]
 
 
-def cluster(ranks: int, far_link: float | None) -> cost.Machine:
+def cluster(ranks: int, far_link: float | None) -> Machine:
     apart = far_link is not None and ranks > GPUS_EACH
     hosts = tuple(rank // GPUS_EACH for rank in range(ranks)) if apart else ()
     return TYPICAL_GPU._replace(link=NVLINK, far_link=far_link or NVLINK, hosts=hosts)
@@ -55,11 +54,10 @@ def over_compute(case: Case, ranks: int, far_link: float | None) -> tuple[Pipeli
     compute *= 1 + cost.BACKWARD_WORK * setting.training
 
     def ratio(pipeline: Pipeline) -> float:
-        load = cost.load_of(problem, pipeline.division, machine, setting)
-        replay, passes = Replay(load, pipeline, machine, setting), (False, True)
-        return sum(replay.predict(x).seconds for x in passes[: 1 + setting.training]) / compute
+        estimate, passes = cost.Estimate(problem, pipeline, machine, setting), (False, True)
+        return sum(estimate.of_pass(x).seconds for x in passes[: 1 + setting.training]) / compute
 
-    chosen = search.choose(problem, machine, setting)
+    chosen = search.finalists(problem, machine, setting)[0]
     return chosen, [ratio(chosen), ratio(Pipeline()), min(map(ratio, _rings(ranks)))]
 
 

@@ -1,12 +1,14 @@
 """Named sets of cases, and the targets that their results should meet."""
 
 import random
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from benchmarks import pipelines
-from benchmarks.cases import OURS, PASSES, Case, Option, Result
+from benchmarks.cases import BOTH_PASSES, OURS, PASSES, UNTIMED, Case, Option, Result
 from benchmarks.peers import PEERS
 from seqweave import Pipeline
 
@@ -45,7 +47,9 @@ DIVISIONS = {  # and the most that each may take, in times the compute alone
     _grouped(12288, causal=True, window=384): 1.10,
     _grouped(12288, causal=True, documents=12): 1.10,
     _grouped(4096, causal=True): 1.25,
-    _grouped(8192, causal=True, documents=8, first_document=4096): 1.25,
+    _grouped(8192, causal=True, documents=8, long_document=4096): 1.20,
+    _grouped(8192, causal=True, documents=8, long_document=4096, long_at=3): 1.20,
+    _grouped(8192, causal=True, documents=8, long_document=4096, long_at=7): 1.20,
     Case(3072, wire_share=0.5): 1.10,
 }
 
@@ -77,20 +81,22 @@ def _option_targets(results: Sequence[Result]) -> Iterator[Target]:
 
 
 def _sweep_targets(results: Sequence[Result]) -> Iterator[Target]:
-    """The worst case against the best fixed choice, and against the fastest peer."""
-    fixed, peer = [], []
-    for result in results:
-        ours, choices = result.contenders[OURS], set(map(pipelines.label, result.case.chunks))
-        for name, other in result.contenders.items():
-            where = f"{name} on {result} (spreads {ours.spread:.0%} and {other.spread:.0%})"
-            if name in choices:
-                fixed.append((ours.median / other.median, where))
-            elif name in PEERS:
-                peer.append((ours.median / other.median, where))
-    for ratios, bound in (fixed, 1.05), (peer, 1.0):
+    """Against the best fixed choice, and against the fastest peer."""
+    fixed = {pipelines.label(x) for result in results for x in result.case.chunks}
+    for ours, (rivals, what, worst) in product(
+        (OURS, UNTIMED), ((fixed, "our best fixed choice", 1.1), (PEERS, "the best peer", 1.05))
+    ):
+        ratios = []
+        for result in results:
+            times = {name: timing.median for name, timing in result.contenders.items()}
+            if best := min(filter(rivals.__contains__, times), key=times.get, default=None):
+                ratios.append((times.get(ours, times[OURS]) / times[best], f"{best} on {result}"))
         if ratios:
-            ratio, where = max(ratios)
-            yield Target(f"worst case of auto, over {where}", ratio, bound)
+            yield Target(
+                f"{ours}: median over {what}", statistics.median(x for x, _ in ratios), 1.05
+            )
+            for ratio, where in sorted(ratios, reverse=True)[:3]:
+                yield Target(f"{ours}: over {where}", ratio, worst)
 
 
 def _fixed_choices(case: Case, ranks: int) -> tuple[pipelines.Choice, ...]:
@@ -104,7 +110,12 @@ def _fixed_choices(case: Case, ranks: int) -> tuple[pipelines.Choice, ...]:
     return *by_heads, *by_rows
 
 
-def sample_cases(seed: int, count: int, max_gflop: float, ranks: int) -> list[Case]:
+LINKS = {"slowed": [0.25, 0.5, 2 / 3], "unshaped": [None], "any": [None, 0.25, 0.5, 2 / 3]}
+
+
+def sample_cases(
+    seed: int, count: int, max_gflop: float, ranks: int, links: str = "any"
+) -> list[Case]:
     """Each mask in turn, on random shapes whose forward takes a quarter to all of `max_gflop`."""
     rng = random.Random(seed)
     cases: list[Case] = []
@@ -119,6 +130,7 @@ def sample_cases(seed: int, count: int, max_gflop: float, ranks: int) -> list[Ca
             {"order": "zigzag"},
             {"window": round(tokens / 2 ** rng.uniform(2, 5))},
             {"documents": rng.randint(3, 24), "seed": rng.randrange(1000), "batch": 1},
+            {"documents": 8, "long_document": tokens // 2, "long_at": rng.randrange(8), "batch": 1},
         ]
         case = Case(
             tokens,
@@ -127,7 +139,8 @@ def sample_cases(seed: int, count: int, max_gflop: float, ranks: int) -> list[Ca
             head_dim=rng.choice([64, 64, 128]),
             batch=rng.choice([1, 1, 2]),
             causal=True,
-            wire_share=rng.choice([None, 0.25, 0.5, 2 / 3]),
+            wire_share=rng.choice(LINKS[links]),
+            passes=("forward", BOTH_PASSES),
         )
         case = replace(case, **masks[len(cases) % len(masks)])
         if max_gflop / 4 <= case.forward_flop / 1e9 <= max_gflop:

@@ -23,7 +23,7 @@ BOUNDS = {  # as shares of Ulysses' bytes, in forward and in both passes
     Case(**_GROUPED, documents=16): (0.12, 0.15),
     Case(**_GROUPED): _ANY,
     Case(**_GROUPED, order="zigzag"): _ANY,
-    Case(**_GROUPED, documents=8, first_document=2048): _ANY,
+    Case(**_GROUPED, documents=8, long_document=2048): _ANY,
     **{Case(4096, *heads): _ANY for heads in ((16, 16), (16, 4), (9, 3), (4, 1))},
 }
 

@@ -13,9 +13,9 @@ import seqweave as sw
 from benchmarks import pipelines
 from benchmarks.cases import BOTH_PASSES, OURS, Case
 from benchmarks.local import each_document, local_attention
-from benchmarks.serial import Attention, sdpa, serial_attention
 from benchmarks.timing import Step
 from seqweave.attention.explanation import Explanation
+from seqweave.check.ulysses import Attention, sdpa, serial_attention
 
 
 def exchange_step(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> Step:
@@ -43,6 +43,7 @@ class Workload:
 
     def __init__(self, case: Case, direction: str, rank: int, ranks: int, device: torch.device):
         self.case, self.direction, self.ranks, self.device = case, direction, ranks, device
+        self.passes = 1 + (direction == BOTH_PASSES)
         self.sizes = list(case.sharding(ranks).sizes)
         self.options = case.mask_options | {"order": case.order} | self._options()
         if case.wire_dtype:
@@ -124,14 +125,13 @@ class Workload:
         inputs = (x.detach().requires_grad_(self.direction != "forward") for x in self.shard[:3])
         return sw.explain(*inputs, group, **self.options)
 
+    def ours(self, group: dist.ProcessGroup, chunks: Any = "auto") -> Attention:
+        return lambda q, k, v: sw.attention(q, k, v, group, chunks=chunks, **self.options)
+
     def own_contenders(self, group: dist.ProcessGroup) -> dict[str, Attention]:
         """Ours with default settings, and with each fixed choice."""
-
-        def ours(q: Tensor, k: Tensor, v: Tensor, chunks: Any = "auto") -> Tensor:
-            return sw.attention(q, k, v, group, chunks=chunks, **self.options)
-
-        found: dict[str, Attention] = {OURS: ours}
-        found |= {pipelines.label(x): partial(ours, chunks=x) for x in self.case.chunks}
+        found = {OURS: self.ours(group)}
+        found |= {pipelines.label(x): self.ours(group, x) for x in self.case.chunks}
         if self.case.option == "compiled":
             torch._functorch.config.donated_buffer = False  # Backward is run many times.
             return {name: torch.compile(f, fullgraph=True) for name, f in found.items()}

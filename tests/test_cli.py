@@ -1,9 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import seqweave
+from benchmarks.timing import fresh_group
 from commands import TORCHRUN, python
 from seqweave import check, cli, launch
+from seqweave.check import speed
 from seqweave_ops import extension
 
 CHECK = ("-m", "seqweave", "check", "--device=cpu")
@@ -43,7 +47,7 @@ def _measure_with_a_fault(group, fault):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(seqweave, "attention", faulty)
-        return check.measure(group, torch.device("cpu"))
+        return check.report(group, torch.device("cpu"), with_speed=True)
 
 
 @pytest.mark.parametrize("fault", ["gradient", "nan"])
@@ -52,6 +56,27 @@ def test_check_fails_when_one_rank_is_wrong(ranks, monkeypatch, capsys, fault):
     assert cli.main(["check"]) == 1
     printed = capsys.readouterr().out
     assert "MISMATCH" in printed and "FAILED" in printed
+
+
+def _speed(group, ring):
+    patches = {"LONGEST_CALL": 0.004} | ({} if ring is None else {"_ring": ring})
+    with mock.patch.multiple(speed, **patches), fresh_group() as own:
+        return list(speed.report(own, torch.device("cpu")))
+
+
+def _wrong_ring(group, causal):
+    return lambda q, k, v: q * (k.sum() + v.sum())
+
+
+@pytest.mark.parametrize("ring", [None, _wrong_ring])
+def test_speed_times_only_rivals_that_give_the_same_answer(ranks, ring):
+    lines = ranks(2).run(_speed, ring)[0]
+    assert "MB/s" in lines[1]
+    rows = [line[28:].split()[:3] for line in lines[-len(speed.SHAPES) :]]
+    assert all(float(ours) > 0 and float(ulysses) > 0 for ours, ulysses, _ in rows)
+    *rings, of_documents = (row[2] for row in rows)
+    assert of_documents == "-"
+    assert all(cell == "differs" if ring else float(cell) > 0 for cell in rings)
 
 
 def test_check_refuses_zero_ranks(capsys):

@@ -21,7 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "length":
             print(*_lengths(options), sep="\n")
             return 0
-        passed = check.run(options.ranks, options.device, options.share_gpu, options.timeout)
+        passed = check.run(
+            options.ranks, options.device, options.share_gpu, options.timeout, options.speed
+        )
         return 0 if passed else 1
     except (extension.BuildError, launch.RankError, ImportError, ValueError) as error:
         print(f"seqweave {options.command}: {error}", file=sys.stderr)
@@ -68,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     checker.add_argument(
         "--share-gpu", action="store_true", help="put several ranks on a GPU if there are too few"
+    )
+    checker.add_argument(
+        "--speed", action="store_true", help="then time it beside plain Ulysses and torch's ring"
     )
     checker.add_argument(
         "--timeout",

@@ -1,7 +1,7 @@
 """torch's private names, so that a new release has one place to be checked against.
 
-Two kinds stay with the code that adapts them: attention operators in `attention/kernels/sdpa.py`,
-and the compiler's insides in `compiling.py`.
+Three kinds stay with the code that adapts them: attention operators in `attention/kernels/sdpa.py`,
+the compiler's insides in `compiling.py`, and the ring in `check/ring.py`.
 """
 
 from collections.abc import Callable

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import seqweave as sw
 from attention_cases import Case, Form, assert_matches, check, dense_attention, run_on_rank
-from benchmarks.serial import sdpa
 from seqweave.attention import call, probe
+from seqweave.check.ulysses import sdpa
 from seqweave_ops import backend
 
 EVERYTHING = Case(

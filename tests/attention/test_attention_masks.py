@@ -20,7 +20,7 @@ from attention_cases import (
     one_process,
     run_on_rank,
 )
-from benchmarks.serial import sdpa
+from seqweave.check.ulysses import sdpa
 
 EDGES = sw.Pipeline(chunks=2, share_heads=True, first=1, last=1)
 

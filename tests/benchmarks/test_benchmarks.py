@@ -27,9 +27,9 @@ from benchmarks import (
 )
 from benchmarks.cases import OURS, Case, Result
 from benchmarks.memory import peak_bytes
-from benchmarks.serial import even_slices, sdpa, serial_attention
 from benchmarks.workload import Workload
 from seqweave import Pipeline
+from seqweave.check.ulysses import even_slices, sdpa, serial_attention
 
 CPU = torch.device("cpu")
 TINY = Case(tokens=64, heads=4, kv_heads=4, head_dim=8, peers=False)
@@ -50,7 +50,7 @@ def test_a_shaped_case_end_to_end(tmp_path):
     if obstacle := link.obstacle():
         pytest.skip(obstacle)
     shape = "--tokens", 512, "--heads", 4, "--kv-heads", 2, "--causal"
-    mask = "--order", "zigzag", "--documents", 3, "--first-document", 200
+    mask = "--order", "zigzag", "--documents", 3, "--long-document", 200
     fixed = "--chunks", 2, "row_groups=2,first=1"
     done = benchmark(*shape, *mask, *fixed, "--repeats", 3, "--no-peers", "--output", tmp_path)
     assert done.returncode == 0, done.stderr
@@ -146,8 +146,8 @@ def test_least_bytes_are_the_keys_that_cross_where_those_are_fewer():
         grouped: 32,
         replace(grouped, order="zigzag"): 32 + 16,
         replace(grouped, window=5): 5,
-        replace(grouped, documents=2, first_document=20): 12,
-        replace(grouped, documents=2, first_document=32): 0,
+        replace(grouped, documents=2, long_document=20): 12,
+        replace(grouped, documents=2, long_document=32): 0,
     }
     assert {case: needs.least_bytes(case, 2) / key for case in crossing} == crossing
     for case in suites.suites(2, [])["limit"].cases:
@@ -155,7 +155,7 @@ def test_least_bytes_are_the_keys_that_cross_where_those_are_fewer():
 
 
 def test_documents_are_seeded_and_fill_the_sequence():
-    case = replace(TINY, documents=9, first_document=32)
+    case = replace(TINY, documents=9, long_document=32)
     edges = case.cu_seqlens
     assert (len(set(edges)), edges[:2], edges[-1]) == (10, (0, 32), 64)
     assert edges == replace(case).cu_seqlens != replace(case, seed=1).cu_seqlens

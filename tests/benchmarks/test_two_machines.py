@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import seqweave as sw
 from benchmarks import link, machines
-from benchmarks.serial import sdpa
+from seqweave.check.ulysses import sdpa
 
 RATE = 4e7  # bit/s
 TOKENS, HEADS, KV_HEADS, WIDTH = 1024, 16, 4, 64

@@ -11,18 +11,21 @@ import seqweave as sw
 from attention_cases import mask_blocks, orders, owners_of, pipelines, sizes_in, visible
 from properties import chance, for_all, one_of, sorted_points
 from seqweave.attention.coverage import coverages
-from seqweave.attention.probe import TYPICAL_CPU, TYPICAL_GPU
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Band, Native, split_for_kernel
 from seqweave.plan.footprint import footprint
+from seqweave.plan.machine import TYPICAL_CPU, TYPICAL_GPU
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Division, Problem
-from seqweave.plan.replay import Replay
 from seqweave.plan.shards import Sharding
 from seqweave.plan.steps import Attend, Refetch, Start, Wait, make_plan
 from seqweave.plan.work import divide
 
 INFERENCE, TRAINING = (cost.Setting(2, 2, training) for training in (False, True))
+
+
+def choose(*arguments):
+    return search.finalists(*arguments)[0]
 
 
 def problem(ranks, tokens, heads, kv_heads=None, width=64, order=None, **pattern):
@@ -200,7 +203,7 @@ def test_shared_heads_balance_the_cost(ranks, heads, pattern):
 @pytest.mark.parametrize(("ranks", "heads"), [(2, 3), (8, 12), (16, 12), (64, 40)])
 def test_auto_balances_long_sequences(ranks, heads):
     job = problem(ranks, 131072, heads, width=128, high=0)
-    work = footprint(job, search.choose(job, TYPICAL_GPU, INFERENCE).division).work
+    work = footprint(job, choose(job, TYPICAL_GPU, INFERENCE).division).work
     assert work <= 1.1 * heads * (131072 * 131073 // 2) / ranks
 
 
@@ -208,7 +211,7 @@ def test_auto_balances_long_sequences(ranks, heads):
 def test_auto_keeps_a_short_call_on_nvlink_to_few_launches(setting):
     """By rows with lending, an H100 took 5 times as long over this forward as by heads."""
     job = problem(8, 16384, 28, 4, width=128, high=0)
-    chosen = search.choose(job, TYPICAL_GPU._replace(link=3e11), setting)
+    chosen = choose(job, TYPICAL_GPU._replace(link=3e11), setting)
     assert len(tiles_of(make_plan(job, chosen, 4, Native()))) == 1
 
 
@@ -259,7 +262,7 @@ def test_lending_balances_rows_that_stay_in_order(ranks, documents):
 @pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
 def test_auto_moves_few_bytes_on_a_slow_link(shape, share, setting):
     job = problem(4, 4096, **shape)
-    chosen = search.choose(job, TYPICAL_CPU._replace(link=1e7), setting)
+    chosen = choose(job, TYPICAL_CPU._replace(link=1e7), setting)
     assert bytes_moved(job, chosen) <= share * bytes_moved(job, sw.Pipeline())
     assert bytes_moved(job, chosen) == 4 * sum(x.mean for x in footprint(job, chosen.division).near)
 
@@ -268,7 +271,7 @@ def test_auto_moves_few_bytes_on_a_slow_link(shape, share, setting):
 def test_auto_keeps_heads_inside_a_machine(setting):
     job = problem(16, 131072, 32, 8, width=128, order="zigzag", high=0)
     machine = TYPICAL_GPU._replace(link=3e11, far_link=3e9, hosts=(0,) * 8 + (1,) * 8)
-    chosen = search.choose(job, machine, setting)
+    chosen = choose(job, machine, setting)
     far = footprint(job, chosen.division, machine.hosts).far
     assert chosen.row_groups == 2 and far.q.most == far.out.most == 0 < far.kv.most
 
@@ -299,7 +302,7 @@ def test_slabs_that_were_not_kept_travel_during_the_chunk_before():
 @pytest.mark.parametrize("setting", [INFERENCE, TRAINING])
 def test_only_long_shards_go_in_strips_whose_size_does_not_grow(machine, setting):
     def chosen(rows):
-        return search.choose(problem(8, 8 * rows, 32, 8, 128, high=0), machine, setting)
+        return choose(problem(8, 8 * rows, 32, 8, 128, high=0), machine, setting)
 
     short, long, longer = (chosen(n * machine.long_shard - (n == 1)) for n in (1, 2, 8))
     assert short.keep and not short.strip
@@ -309,12 +312,12 @@ def test_only_long_shards_go_in_strips_whose_size_does_not_grow(machine, setting
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_a_window_on_long_shards_moves_only_its_halo(ranks):
     job = problem(ranks, ranks * TYPICAL_CPU.long_shard, 8, 2, low=-256, high=0)
-    assert search.choose(job, TYPICAL_CPU, TRAINING).row_groups == ranks
+    assert choose(job, TYPICAL_CPU, TRAINING).row_groups == ranks
 
 
 def test_ranks_that_share_heads_keep_step_through_the_strips():
     job = problem(8, 2**20, 28, 4, width=128, high=0)
-    chosen = search.choose(job, TYPICAL_GPU, TRAINING)
+    chosen = choose(job, TYPICAL_GPU, TRAINING)
     work = divide(job, chosen)
     slowest = (
         max(len(chunk.heads) * job.pattern.area_of(chunk.rows) for chunk in together)
@@ -381,18 +384,17 @@ def test_transfers_start_before_the_attention_that_hides_them():
 def test_auto_overlaps_only_where_it_pays():
     setting = cost.Setting(4, 4, training=False)
     fast_link, slow_link = (TYPICAL_CPU._replace(link=rate) for rate in (2e9, 4e7))
-    tiny = search.choose(problem(2, 128, 8), fast_link, setting)
+    tiny = choose(problem(2, 128, 8), fast_link, setting)
     assert (tiny.chunks, tiny.last, tiny.parts) == (1, 0, 2), "more than one message each way"
     job = problem(2, 3072, 16)
-    pipeline = search.choose(job, slow_link, setting)
-    load = cost.load_of(job, pipeline.division, slow_link, setting)
-    chosen = Replay(load, pipeline, slow_link, setting).predict(backward=False)
+    pipeline = choose(job, slow_link, setting)
+    chosen = cost.Estimate(job, pipeline, slow_link, setting).of_pass(backward=False)
     assert chosen.seconds < 1.1 * max(chosen.compute, chosen.wire)
 
 
 def test_auto_keeps_gpu_chunks_large():
     job = problem(8, 4096, 24, width=128)
-    assert search.choose(job, TYPICAL_GPU, INFERENCE) == sw.Pipeline()
+    assert choose(job, TYPICAL_GPU, INFERENCE) == sw.Pipeline()
 
 
 def test_whole_documents_share_one_kernel_call():

@@ -2,15 +2,19 @@
 
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import seqweave as sw
-from seqweave.recurrent import carry, recurrences
+from seqweave.ranks import transport
+from seqweave.recurrent import prefix, segments
+from seqweave_ops import decays
 
 LENGTH = 13
 ORDER = sw.Order((3, 1, 0, 4, 2, 1, 2), (2, 1, 2, 0, 2, 1, 1))
@@ -21,7 +25,7 @@ LAYOUTS = [
     {"order": "zigzag"},
     {"order": ORDER},
 ]
-DOCUMENTS = [None, [0, 5, 5, 9, 13], [[0, 1, 12, 13], [0, 6, 13]]]
+DOCUMENTS = [None, [0, 1, 2, 3, 7, 8, 11, 13], [0, 5, 5, 9, 13], [[0, 1, 12, 13], [0, 6, 13]]]
 
 
 def moving_average(x, decay, resumes):
@@ -46,6 +50,15 @@ def delta_kernel(q, k, v, g, beta, initial_state, output_final_state):
         state = state + key.mT * beta[:, t, :, None, None] * (v[:, t, :, None] - key @ state)
         out.append((q[:, t, :, None] @ state).squeeze(2))
     return torch.stack(out, 1), state
+
+
+def packing_delta_kernel(*qkv, g, beta, initial_state, output_final_state, cu_seqlens=None):
+    if cu_seqlens is None:
+        return delta_kernel(*qkv, g, beta, initial_state, True)
+    assert len(g) == 1 and initial_state is None
+    documents = zip(*(x.split(cu_seqlens.diff().tolist(), 1) for x in (*qkv, g, beta)), strict=True)
+    outs, states = zip(*(delta_kernel(*x, None, True) for x in documents), strict=True)
+    return torch.cat(outs, 1), torch.cat(states) if output_final_state else None
 
 
 def mamba1_kernel(x, dt, A, B, C):
@@ -79,9 +92,15 @@ def case(name, length=LENGTH):
 
     if name == "moving_average":
         return moving_average, tokens([3], [3]), []
-    if name == "delta_rule":
+    if name.startswith("delta_rule"):
         inputs = tokens([2, 4], [2, 3], [2, 3], [2, 3], [2])
-        return partial(sw.recurrent.delta_rule, delta_kernel), inputs, []
+        return (
+            partial(
+                sw.recurrent.delta_rule, packing_delta_kernel if "packing" in name else delta_kernel
+            ),
+            inputs,
+            [],
+        )
     if name == "convolution":
         weight = draw(2, 3, 5)
 
@@ -94,7 +113,11 @@ def case(name, length=LENGTH):
     else:
         A, kernel, inputs = draw(4), mamba2_kernel, tokens([4, 3], [4], [2, 5], [2, 5])
     recurrence = getattr(sw.recurrent, name)
-    return lambda *run, resumes: recurrence(kernel, -A / 8, *run, resumes), inputs, [A]
+
+    def with_decay(*run, resumes, lengths=(), continues=True):
+        return recurrence(kernel, -A / 8, *run, resumes, lengths, continues)
+
+    return with_decay, inputs, [A]
 
 
 def one_process(recurrence, inputs, documents):
@@ -123,7 +146,7 @@ def assert_exact(group, name, layout, documents, wrap=lambda f: f, trained=slice
 
 
 def _exact(group, name):
-    with mock.patch.object(recurrences, "_CHUNK", 3):
+    with mock.patch.object(decays, "TWIN_TOKENS", 3):
         for documents in DOCUMENTS:
             assert_exact(None, name, {}, documents)
             for layout in LAYOUTS:
@@ -131,7 +154,8 @@ def _exact(group, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["moving_average", "convolution", "delta_rule", "mamba1", "mamba2"]
+    "name",
+    ["moving_average", "convolution", "delta_rule", "delta_rule, packing", "mamba1", "mamba2"],
 )
 def test_outputs_and_gradients(ranks, name):
     ranks(3).run(_exact, name)
@@ -150,19 +174,104 @@ def test_every_rank_reruns_the_exchange_under_checkpointing(ranks):
     ranks(3).run(_checkpointed)
 
 
-def _gathered_elements(group):
+def _sent_elements(group):
     counts = []
     for length in 12, 120:
         recurrence, inputs, _ = case("delta_rule", length)
-        with mock.patch.object(carry, "all_gather", wraps=sw.all_gather) as gather:
+        with mock.patch.object(transport, "all_to_all", wraps=transport.all_to_all) as exchange:
             sw.scan(recurrence, [sw.shard(x, 1, group) for x in inputs], group)
-        counts.append(sum(call.args[0].numel() for call in gather.call_args_list))
+        counts.append(sum(call.args[2].numel() for call in exchange.call_args_list))
     return counts
 
 
-def test_a_rank_sends_one_state_and_transition_at_any_length(ranks):
-    summary = 2 * 2 * 3 * (4 + 3)
-    assert ranks(3).run(_gathered_elements) == [[summary] * 2, [summary] * 2, [0, 0]]
+def test_what_a_rank_sends_does_not_grow_with_the_length(ranks):
+    state = 2 * 2 * 3 * 4
+    assert ranks(3).run(_sent_elements) == [[2 * state] * 2, [state] * 2, [0, 0]]
+
+
+def _long_chains(group):
+    order = sw.Order([1] * LENGTH, [n * n % 3 for n in range(LENGTH)])
+    for name in "moving_average", "delta_rule", "convolution":
+        for documents in None, [0, 7, 13]:
+            assert_exact(group, name, {"order": order}, documents)
+
+
+def test_a_state_that_changes_rank_at_every_token(ranks):
+    ranks(3).run(_long_chains)
+
+
+def held_by_a_middle_rank(size):
+    """The exchanges of a backward, the largest buffer in any, and what autograd keeps."""
+    links = segments.links_of(segments.cut((4,) * size, None, None, True), None)
+    group = SimpleNamespace(rank=lambda: size // 2, size=lambda: size)
+    chain = prefix.Chain(links, torch.Size([3, 5]), torch.Size([3, 3]), True, group, None)
+    buffers, kept = [], []
+
+    def exchange(_, recv, send, *counts):
+        buffers.append(max(recv.numel(), send.numel()))
+        return SimpleNamespace(wait=recv.zero_)
+
+    with mock.patch.object(transport, "all_to_all", exchange):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            arrived = prefix.carried(chain, torch.ones(24, requires_grad=True))
+        buffers.clear()
+        arrived.sum().backward()
+    return len(buffers), max(buffers), sum(x.numel() for x in kept)
+
+
+def test_memory_does_not_grow_with_the_ranks():
+    assert [held_by_a_middle_rank(n) for n in (8, 64, 512)] == [(n, 24, 39) for n in (4, 7, 10)]
+
+
+@pytest.mark.parametrize("name", ["convolution", "delta_rule, packing", "mamba1"])
+def test_one_kernel_call_takes_all_documents(name):
+    recurrence, inputs, _ = case(name)
+    if name == "mamba1":
+        recurrence = partial(sw.recurrent.mamba1, mamba1_kernel, -torch.ones(3, 2))
+    kernel, *bound = recurrence.args
+    counted = mock.create_autospec(kernel, side_effect=kernel)
+    sw.scan(partial(recurrence.func, counted, *bound), inputs, None, cu_seqlens=range(LENGTH + 1))
+    assert counted.call_count == 1
+
+
+def _channels_that_never_forget(group):
+    _, inputs, _ = case("mamba1")
+    recurrence = partial(
+        sw.recurrent.mamba1, mamba1_kernel, torch.tensor([[-1, 0], [0.1, -1]] * 2)[:3]
+    )
+    out = sw.scan(
+        recurrence, [sw.shard(x, 1, group) for x in inputs], group, cu_seqlens=DOCUMENTS[1]
+    )
+    expected = one_process(recurrence, inputs, DOCUMENTS[1])
+    torch.testing.assert_close(out, sw.shard(expected, 1, group), rtol=1e-5, atol=1e-5)
+
+
+def test_mamba1_keeps_documents_apart_whatever_its_decay(ranks):
+    ranks(3).run(_channels_that_never_forget)
+
+
+def _other_derivatives(group):
+    for name in "moving_average", "delta_rule", "mamba1":
+        recurrence, inputs, _ = case(name)
+        found = []
+        for peers in group, None:
+            out = sw.scan(recurrence, [sw.shard(x, 1, peers) for x in inputs], peers)
+            grads = torch.autograd.grad(out.square().sum(), inputs, create_graph=True)
+            again = torch.autograd.grad(sum(x.square().sum() for x in grads), inputs)
+            found.append([sw.all_reduce(x, peers) for x in again])
+        torch.testing.assert_close(*found)
+    inputs = [x.detach() for x in case("moving_average")[1]]
+    with forward_ad.dual_level():
+        duals = [forward_ad.make_dual(x, x.cos()) for x in inputs]
+        out = sw.scan(moving_average, [sw.shard(x, 1, group) for x in duals], group)
+        expected = sw.shard(
+            forward_ad.unpack_dual(sw.scan(moving_average, duals, None))[1], 1, group
+        )
+        torch.testing.assert_close(forward_ad.unpack_dual(out)[1], expected)
+
+
+def test_second_and_forward_derivatives(ranks):
+    ranks(3).run(_other_derivatives)
 
 
 def _bad_calls(group):

@@ -27,6 +27,9 @@ class _Store(dist.Store):
     def check(self, keys):
         return False
 
+    def wait(self, keys, timeout=None):
+        pass
+
     def clone(self):
         return self
 

@@ -25,6 +25,7 @@ from seqweave.attention.options import (
     compute_dtype,
 )
 from seqweave.attention.passes import attend, dropout_seed
+from seqweave.attention.trials import prepare_to_run
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
 from seqweave.plan.orders import OrderChoice
@@ -147,7 +148,7 @@ def _eager(
         context = _context(inputs)
         if THREAD.runs and (output := attend_once(inputs, options, context, group)) is not None:
             return output
-        call = prepare(inputs, options, context, group)
+        call = prepare_to_run(inputs, options, context, group)
         return attend(call, dropout_seed(call.recipe.dropout_p), inputs)
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave.attention import norm_rope
+from seqweave.attention.contests import contests_of
 from seqweave.attention.kernel_choice import demands, named_kernel, packs_with, refuse_unsupported
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.key_masks import LEAST_SCALE
+from seqweave.attention.kernels.libraries import BY_NAME
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import (
     FLASH,
@@ -30,6 +32,7 @@ from seqweave.checksum import checksum
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Native
 from seqweave.plan.blocks import MaskBlock
+from seqweave.plan.machine import Machine
 from seqweave.plan.orders import OrderChoice, check_sizes
 from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
@@ -75,6 +78,12 @@ class Recipe(NamedTuple):
     checks: bool
     eps: float  # of the qk_transform, whose tensors are among the inputs
     interleaved: bool
+    finalists: tuple[Pipeline, ...]
+    shape: str  # under which all ranks count the call, if its finalists may be timed
+
+    def following(self, pipeline: Pipeline) -> "Recipe":
+        plan = self.plan
+        return self._replace(plan=cached_plan(plan.problem, pipeline, plan.rank, plan.native))
 
     @property
     def returning_grads(self) -> Flags:
@@ -150,6 +159,11 @@ def prepare(
         made = _plan(inputs, checked, context, named, rank, sizes, machine, repeatable)
         planned = known.planned = surroundings, *made
     _, recipe, default = planned
+    if group is not None and recipe.shape:
+        winner = contests_of(group).winners.get(recipe.shape, recipe.finalists[0])
+        if winner is not recipe.plan.pipeline and winner != recipe.plan.pipeline:
+            recipe = recipe.following(winner)
+            known.planned = surroundings, recipe, default
     number = 0 if group is None else round_number(group)
     return PlannedCall(recipe, cast(Kernel, named or default), group, is_guarded(group), number)
 
@@ -187,7 +201,7 @@ def _plan(
     named: Kernel | None,
     rank: int,
     sizes: tuple[Counts, ...],
-    machine: cost.Machine | None,
+    machine: Machine | None,
     repeatable: bool,
 ) -> tuple[Recipe, Kernel | None]:
     """The recipe, and the default kernel unless one is `named`."""
@@ -209,16 +223,17 @@ def _plan(
     wire_dtype = wire_dtype if wire_dtype.itemsize < dtype.itemsize else dtype
     training = any(context.needs_grad) and not repeatable
     setting = _setting(inputs, dtype, named, wire_dtype, training, options.softcap is not None)
-    pipeline = _pipeline(options.chunks, problem, setting, machine)
-    if context.is_recorded:
-        pipeline = replace(pipeline, keep=False)
+    setting = setting._replace(keeps=not context.is_recorded)
+    finalists = _finalists(options.chunks, problem, setting, machine)
+    # A kernel of the caller's may count its calls.
+    may_time = len(finalists) > 1 and not repeatable and named in (None, *BY_NAME.values())
     native = _native(kernel, mask, is_learned="mask_grad" in needs)
     if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     recipe = Recipe(
-        cached_plan(problem, pipeline, rank, native),
+        cached_plan(problem, finalists[0], rank, native),
         setting,
         named is not None,
         repeatable,
@@ -234,6 +249,8 @@ def _plan(
         options.check,
         transform.eps,
         transform.interleaved,
+        finalists,
+        repr((hash(problem), setting, finalists)) if may_time else "",
     )
     return recipe, kernel if named is None else None
 
@@ -304,23 +321,22 @@ def _setting(
         may_cut_keys=native.merges,
         # Without what follows this rank's strides.
         native=Native(native.windows, packs_with(kernel, mask), native.merges, None, native.bands),
-        copies_queries=named is not None or inputs.q_weight is not None or inputs.cos is not None,
         is_default_kernel=named is None and usual is not MATH,
     )
 
 
-def _pipeline(
+def _finalists(
     chunks: int | str | Pipeline,
     problem: Problem,
     setting: cost.Setting,
-    machine: cost.Machine | None,
-) -> Pipeline:
-    if isinstance(chunks, Pipeline):
-        return chunks if setting.may_cut_keys else replace(chunks, first=0)
-    if isinstance(chunks, int):
-        return search.fixed_depth(chunks, problem, setting)
-    assert machine is not None
-    return search.choose(problem, machine, setting)
+    machine: Machine | None,
+) -> tuple[Pipeline, ...]:
+    if isinstance(chunks, str):
+        assert machine is not None
+        return search.finalists(problem, machine, setting)
+    fixed = search.fixed_depth(chunks, problem, setting) if isinstance(chunks, int) else chunks
+    first, keep = fixed.first * setting.may_cut_keys, fixed.keep and setting.keeps
+    return (replace(fixed, first=first, keep=keep),)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:

@@ -9,13 +9,14 @@ from typing import Any
 
 from seqweave.attention import drawing
 from seqweave.attention.call import PlannedCall
+from seqweave.attention.contests import contests_of
 from seqweave.attention.norm_rope import describe
 from seqweave.attention.options import Options
 from seqweave.attention.probe import machine_of
 from seqweave.plan import cost
 from seqweave.plan.footprint import footprint
+from seqweave.plan.machine import Machine
 from seqweave.plan.problem import Division, Pipeline
-from seqweave.plan.replay import Replay
 from seqweave.plan.rows import union
 from seqweave.plan.work import Chunk
 
@@ -25,7 +26,7 @@ class Explanation:
     """Print it, or `draw` it. Pass its `pipeline` as `chunks=` to pin the plan."""
 
     call: PlannedCall
-    machine: cost.Machine
+    machine: Machine
     automatic: bool
     qk_transform: str
 
@@ -66,9 +67,8 @@ class Explanation:
     def predicted(self, pipeline: Pipeline | None = None) -> tuple[cost.Prediction, ...]:
         """Forward and backward, by the cost model."""
         pipeline, setting = pipeline or self.pipeline, self.call.recipe.setting
-        load = cost.load_of(self.call.recipe.plan.problem, pipeline.division, self.machine, setting)
-        replay = Replay(load, pipeline, self.machine, setting)
-        return replay.predict(backward=False), replay.predict(backward=True)
+        estimate = cost.Estimate(self.call.recipe.plan.problem, pipeline, self.machine, setting)
+        return estimate.of_pass(backward=False), estimate.of_pass(backward=True)
 
     def __repr__(self) -> str:
         recipe, plan = self.call.recipe, self.call.recipe.plan
@@ -89,10 +89,10 @@ class Explanation:
             f"{problem.kv_heads} key heads of {problem.widths[0]}, {recipe.dtype}",
             f"kernel:    {self.call.kernel.name}",
             f"transform: {self.qk_transform}",
-            f"division:  {self._division()}",
+            f"division:  {self.division()}",
             f"chunks:    {self.pipeline}",
             f"why:       {self._reason()}",
-            f"machine:   {self._machine()}",
+            f"machine:   {self.machine.described()}",
             f"predicted: {passes} {chosen.seconds * 1e3:.2f} ms "
             f"(compute {chosen.compute * 1e3:.2f}, wire {chosen.wire * 1e3:.2f}); "
             f"serial exchange {serial.seconds * 1e3:.2f} ms",
@@ -110,7 +110,7 @@ class Explanation:
         flows = footprint(self.call.recipe.plan.problem, division).near
         return round(sum(flow.mean for flow in flows) * self.call.recipe.wire_dtype.itemsize)
 
-    def _division(self) -> str:
+    def division(self) -> str:
         plan = self.call.recipe.plan
         groups, ranks = self.pipeline.row_groups, plan.problem.ranks
         grid = f"{groups} groups of rows, each divided by heads between {ranks // groups} ranks"
@@ -122,21 +122,12 @@ class Explanation:
             + f", and {again} fetched again in backward" * bool(plan.refetched)
         )
 
-    def _machine(self) -> str:
-        machine = self.machine
-        text = (
-            f"{machine.flops / 1e9:,.0f} GFLOP/s, link {machine.link / 1e6:,.0f} MB/s "
-            f"with {machine.latency * 1e6:,.0f} us latency"
-        )
-        if machine.hosts:
-            text += (
-                f", {machine.far_link / 1e6:,.0f} MB/s between {max(machine.hosts) + 1} machines"
-            )
-        return text
-
     def _reason(self) -> str:
         if not self.automatic:
             return "set by chunks="
+        group, recipe = self.call.group, self.call.recipe
+        if group is not None and recipe.shape in contests_of(group).winners:
+            return f"the fastest of {len(recipe.finalists)} plans that were timed on these links"
         if self.pipeline.strip:
             return "a long shard: the best predicted time with no second copy and bounded slabs"
         if self.pipeline == Pipeline():

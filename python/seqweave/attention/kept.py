@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqweave.attention.bundle import bundle, unbundle
-from seqweave.attention.call import Context, PlannedCall, prepare
+from seqweave.attention.call import Context, PlannedCall
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.libraries import BY_NAME
 from seqweave.attention.options import Inputs, KernelChoice, Options
 from seqweave.attention.passes import attend, dropout_seed, flatten, run_forward, unflatten
 from seqweave.attention.schedule import Saved
+from seqweave.attention.trials import prepare_to_run
 from seqweave.attention.watch import Watch, on_any_rank
 from seqweave.torch_private import current_rerun_scope
 
@@ -113,7 +114,7 @@ def attend_once(
         dropout_seed(call.recipe.dropout_p)  # Later draws must be those of the first run.
         output, saved = _restored(run, record, inputs)
     else:
-        call = prepare(inputs, options, _as_for_training(context, inputs), group)
+        call = prepare_to_run(inputs, options, _as_for_training(context, inputs), group)
         seed = dropout_seed(call.recipe.dropout_p)
         with torch.no_grad():
             output, saved = run_forward(call, inputs, seed)

@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave import compiling
 from seqweave.attention.bundle import ALIGNMENT, bundle, unbundle
-from seqweave.attention.call import Context, PlannedCall, Recipe, prepare
+from seqweave.attention.call import Context, PlannedCall, Recipe
 from seqweave.attention.kernels.base import INSTANCES, Kernel
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
@@ -28,6 +28,7 @@ from seqweave.attention.passes import (
     run_forward,
     unflatten,
 )
+from seqweave.attention.trials import prepare_to_run
 from seqweave.plan.orders import ZIGZAG, Order, flat_order, unflat_order
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.steps import cached_plan
@@ -191,7 +192,7 @@ def _forward(
     context = Context(dtype, autocast, Inputs(*needs_grad))
     peers = compiling.named_group(group)
     with guard(peers, "attention", check):
-        call = prepare(inputs, options, context, peers)
+        call = prepare_to_run(inputs, options, context, peers)
         with _unrecorded():
             output, saved = run_forward(call, inputs, seed)
             if not any(needs_grad):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seqweave.attention import schedule
 from seqweave.attention.call import PlannedCall, Recipe
+from seqweave.attention.contests import contests_of
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.norm_rope import transforms
 from seqweave.attention.options import Inputs
@@ -61,6 +62,8 @@ def run_backward(
         agree(call.group, "attention backward", {"which forward call this is for": call.number})
     elif call.group is not None and call.guarded:
         guard_this_backward(call.group)
+    if call.group is not None and recipe.shape:
+        contests_of(call.group).note_backward(recipe.shape)
     if watch is not None and on_any_rank(call.group, watch.saw_a_write()):
         qkv = saved.originals[:3]
         output, _ = run_forward(call, Inputs._make((*qkv, *inputs[3:])), seed)

@@ -1,71 +1,32 @@
-"""Measures the link and the device once for each group, so that all ranks plan alike."""
+"""Measures the links and the device once for each group, so that all ranks plan alike."""
 
-import os
-import socket
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
+from math import log2
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from seqweave.plan.cost import Machine, rounded
+from seqweave.plan.machine import TYPICAL_CPU, TYPICAL_GPU, Machine
 from seqweave.randomness import is_capturing
 from seqweave.ranks import transport
-from seqweave.ranks.agreement import confirm, share
+from seqweave.ranks.agreement import share
+from seqweave.ranks.peers import peers_of
 from seqweave.torch_private import without_dispatch_modes
 
-# Starting points. The probe replaces the rates of the link and the kernels, and the lanes.
-TYPICAL_CPU = Machine(
-    flops=6e10,
-    link=1e8,
-    latency=2e-4,
-    copy=4e9,
-    lanes=1,
-    lane_rows=None,
-    call_overhead=2e-4,
-    message_overhead=5e-4,  # gloo's threads take turns with attention on the same cores
-    host_overhead=0,
-    far_link=2e7,
-    byte_overhead=1e-9,
-    edge_keys=256,
-    long_shard=2**15,
-    slab_rows=2**13,
-    stride_loss=0.028,
-)
-TYPICAL_GPU = Machine(  # An H100, but for the links and the messages, which are assumed.
-    flops=6e14,
-    link=1e11,
-    latency=2e-5,
-    copy=1.4e12,
-    lanes=132,
-    lane_rows=128,
-    call_overhead=5e-6,
-    message_overhead=1e-5,
-    host_overhead=4.5e-5,
-    far_link=1e10,
-    byte_overhead=5e-13,
-    edge_keys=64,
-    long_shard=2**16,
-    slab_rows=2**17,  # about 8 waves of blocks
-    second_kernel=1.75,
-)
+Action = Callable[[], object]
 
-_ALL_BACKENDS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
-
+ROUNDS = 3  # after one that pays for connections and warm-up
+_BESIDE_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _Known = dict[tuple[str, torch.dtype], Machine]
 _measured: weakref.WeakKeyDictionary[ProcessGroup, _Known] = weakref.WeakKeyDictionary()
-_hosts: weakref.WeakKeyDictionary[ProcessGroup, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
 def machine_of(
@@ -75,139 +36,107 @@ def machine_of(
     typical = TYPICAL_CPU if device.type == "cpu" else TYPICAL_GPU
     if group is None:
         return typical
-    if group not in _hosts:
-        _refuse_capture()
-        _hosts[group] = _find_hosts(group)
     if repeatable:
-        return typical._replace(hosts=_hosts[group])
+        return typical._replace(hosts=peers_of(group).hosts())
     known = _measured.setdefault(group, {})
     if (device.type, dtype) not in known:
-        _refuse_capture()
-        typical = typical._replace(hosts=_hosts[group])
-        known[device.type, dtype] = _measure(group, device, dtype, typical)
+        if is_capturing():
+            raise RuntimeError(
+                'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
+                "call attention once before the capture"
+            )
+        # Selective checkpointing must not record calls that its rerun will not make.
+        with without_dispatch_modes():
+            typical = typical._replace(hosts=peers_of(group).hosts())
+            known[device.type, dtype] = _measure(group, device, dtype, typical)
     return known[device.type, dtype]
 
 
-def _refuse_capture() -> None:
-    if is_capturing():
-        raise RuntimeError(
-            'chunks="auto" measures the link on first use, which a CUDA graph cannot capture: '
-            "call attention once before the capture"
-        )
+def seconds_of(actions: Sequence[Action], group: ProcessGroup, device: torch.device) -> list[float]:
+    """Of each, its best round on the slowest rank. The same on all ranks.
 
+    A GPU's own clock times it, between two points where the devices wait for each other. So it does
+    not matter how far apart their hosts are.
+    """
+    token = torch.zeros(1, device=device)
 
-def _find_hosts(group: ProcessGroup) -> tuple[int, ...]:
-    """A machine is a network stack, since ranks in two of them talk as if through a cable."""
-    name = socket.gethostname()
-    with suppress(OSError):
-        name += os.readlink("/proc/self/ns/net")
-    names = share(group, name)
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    return tuple(map(numbers.__getitem__, names)) if len(numbers) > 1 else ()
+    def mark() -> float | torch.Event:
+        transport.all_reduce(group, token, "sum").wait()
+        if device.type == "cpu":
+            return time.perf_counter()
+        (event := torch.Event(device, enable_timing=True)).record()
+        return event
+
+    marks = []
+    for action in list(actions) * (1 + ROUNDS):
+        marks.append(mark())
+        action()
+    marks.append(mark())
+    torch.get_device_module(device).synchronize(device)
+    own = [b - a if device.type == "cpu" else a.elapsed_time(b) / 1e3 for a, b in pairwise(marks)]
+    slowest = list(map(max, zip(*share(group, own[len(actions) :]), strict=True)))
+    return [max(1e-9, min(slowest[at :: len(actions)])) for at in range(len(actions))]
 
 
 def _measure(
     group: ProcessGroup, device: torch.device, dtype: torch.dtype, typical: Machine
 ) -> Machine:
     """Every rate is rounded, so that the next run is likely to plan as this one does."""
+    if device.type == "cpu":
+        lanes = torch.get_num_threads()
+        shape, nbytes = (1, lanes, 1536, 64), 2**20
+    else:
+        lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
+        shape, nbytes = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128), 2**26
+    q = torch.full(shape, 0.1, dtype=dtype, device=device)
+
+    def attend(*backends: SDPBackend) -> None:
+        with sdpa_kernel([*backends, *_BESIDE_CUDNN]):
+            F.scaled_dot_product_attention(q, q, q)
+
     hosts = typical.hosts or (0,) * group.size()
-    # Selective checkpointing must not record calls that its rerun will not make.
-    with without_dispatch_modes(), sdpa_kernel(_ALL_BACKENDS):
-        rates = share(group, _kernels(device, dtype))
-        flops, second_flops, lanes = map(min, zip(*rates, strict=True))
-        latency = _exchange_seconds(group, device, lambda sender, receiver: 16)
-        near, far = (_link(group, device, hosts, latency, is_far) for is_far in (False, True))
-    (link, solo), (far_link, far_solo) = near or far or (0, 0), far or near or (0, 0)
-    even_flops = rounded(flops, 2)
+    buffer = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    exchanges = [_exchange(group, buffer, hosts, far, to) for far in (0, 1) for to in (0, 1)]
+    # The kernels come first, so that the host is well ahead by the short transfers.
+    actions = [partial(attend, SDPBackend.CUDNN_ATTENTION), attend, *exchanges, lambda: None]
+    *timed, latency = seconds_of(actions, group, device)
+    best, second, near, near_solo, far, far_solo = (max(x - latency, x / 2) for x in timed)
+    flops = 4 * q.numel() * shape[2] / min(best, second)
+    even_flops, lanes = _rounded(flops, 2), min(share(group, lanes))
+    has_near = len(set(hosts)) < len(hosts)
     return typical._replace(
         flops=even_flops,
         lanes=lanes,
-        second_kernel=typical.second_kernel if flops > 1.3 * second_flops else 1.0,
-        latency=max(typical.latency, rounded(latency, 1) * (latency > 4 * typical.latency)),
-        link=even_flops * rounded(link / flops, 12),
-        far_link=even_flops * rounded(far_link / flops, 12),
-        solo=max(1, rounded(solo, 1)),
-        far_solo=max(1, rounded(far_solo, 1)),
+        second_kernel=typical.second_kernel if second > 1.3 * best else 1.0,
+        latency=max(typical.latency, _rounded(latency, 1) * (latency > 4 * typical.latency)),
+        link=even_flops * _rounded(nbytes / (near if has_near else far) / flops, 12),
+        far_link=even_flops * _rounded(nbytes / (far if typical.hosts else near) / flops, 12),
+        solo=max(1, _rounded(near / near_solo, 1)) if has_near else 1.0,
+        far_solo=max(1, _rounded(far / far_solo, 1)) if typical.hosts else 1.0,
     )
 
 
-def _link(
-    group: ProcessGroup, device: torch.device, hosts: tuple[int, ...], latency: float, is_far: bool
-) -> tuple[float, float] | None:
-    """Bytes a second into each rank, and how many times as many into one rank alone."""
-    members = Counter(hosts)
+def _exchange(
+    group: ProcessGroup, buffer: Tensor, hosts: tuple[int, ...], is_far: int, to_one: int
+) -> Action:
+    """Fills `buffer` on each rank, or on one, from its own machine or from the others."""
+    members, rank = Counter(hosts), group.rank()
     senders = [len(hosts) - members[host] if is_far else members[host] - 1 for host in hosts]
     if not any(senders):
-        return None
-    nbytes, lone = 2**20 if device.type == "cpu" else 2**25, senders.index(max(senders))
+        return lambda: None
+    lone = senders.index(max(senders))
 
-    def to_all(sender: int, receiver: int) -> int:
-        is_used = (hosts[sender] != hosts[receiver]) == is_far
-        return nbytes // senders[receiver] // 16 * 16 if is_used else 0
+    def count(sender: int, receiver: int) -> int:
+        is_used = sender != receiver and (hosts[sender] != hosts[receiver]) == is_far
+        is_used = is_used and (receiver == lone or not to_one)
+        return len(buffer) // senders[receiver] // 16 * 16 if is_used else 0
 
-    def to_one(sender: int, receiver: int) -> int:
-        return to_all(sender, receiver) * (receiver == lone)
-
-    together, alone = (
-        max((seconds := _exchange_seconds(group, device, sizes)) - latency, seconds / 2)
-        for sizes in (to_all, to_one)
-    )
-    return nbytes / together, together / alone
+    arriving = [count(peer, rank) for peer in range(len(hosts))]
+    leaving = [count(rank, peer) for peer in range(len(hosts))]
+    recv, send = buffer[: sum(arriving)], buffer.new_zeros(sum(leaving))
+    return lambda: transport.all_to_all(group, recv, send, arriving, leaving).wait()
 
 
-def _exchange_seconds(
-    group: ProcessGroup, device: torch.device, nbytes: Callable[[int, int], int]
-) -> float:
-    """The best of a few exchanges, each timed from a common start to the last rank's end."""
-    rank, peers = group.rank(), range(group.size())
-    arriving = [0 if peer == rank else nbytes(peer, rank) for peer in peers]
-    leaving = [0 if peer == rank else nbytes(rank, peer) for peer in peers]
-    recv, send = (
-        torch.zeros(sum(x), dtype=torch.uint8, device=device) for x in (arriving, leaving)
-    )
-    times = _times(
-        lambda: transport.all_to_all(group, recv, send, arriving, leaving).wait(),
-        device,
-        before=partial(confirm, group, "the probe"),
-    )
-    return float(min(map(max, zip(*share(group, times), strict=True))))
-
-
-def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[float, float, int]:
-    """Operations a second with cuDNN allowed and without, and how many lanes share them."""
-    clock = time.perf_counter
-    if device.type == "cpu":
-        lanes = torch.get_num_threads()
-        shape = 1, lanes, 768, 64
-        clock = time.thread_time  # ranks that just woke each other often share a core for a while
-    else:
-        lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
-        shape = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128)
-    q = torch.full(shape, 0.1, dtype=dtype, device=device)
-    attend = partial(F.scaled_dot_product_attention, q, q, q)
-
-    def rate() -> float:
-        # A core that was idle takes several runs to reach its speed.
-        seconds = min(min(_times(attend, device, clock)) for _ in range(4))
-        return 4 * q.numel() * shape[2] / seconds
-
-    best = rate()
-    with sdpa_kernel(_ALL_BACKENDS[1:]):
-        return best, best if q.is_cpu else rate(), lanes
-
-
-def _times(
-    action: Callable[[], object],
-    device: torch.device,
-    clock: Callable[[], float] = time.perf_counter,
-    before: Callable[[], object] = lambda: None,
-) -> list[float]:
-    """Of three runs, after one that pays for connections and warm-up."""
-    times = []
-    for _ in range(4):
-        before()
-        start = clock()
-        action()
-        torch.get_device_module(device).synchronize(device)
-        times.append(clock() - start)
-    return times[1:]
+def _rounded(value: float, steps: int) -> float:
+    """To one of so many values in each doubling."""
+    return 2 ** (round(log2(value) * steps) / steps)

@@ -1,42 +1,17 @@
-"""What time depends on: the machine, and a division as a few numbers."""
+"""A pipeline's time and memory on its busiest rank, estimated without making its plan."""
 
-from math import log2
+from math import ceil
 from typing import NamedTuple
 
 from seqweave.plan.bands import Native, strip_rows
-from seqweave.plan.footprint import Flow, footprint, own_keys_share
+from seqweave.plan.footprint import Flow, Footprint, footprint, own_keys_share
+from seqweave.plan.machine import Machine
 from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
-from seqweave.plan.problem import Division, Problem
+from seqweave.plan.problem import Pipeline, Problem
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
 CUDNN_SHAPES = 2  # of a plan. It builds a graph for each shape and stride, in 50 ms or more.
-# The host's time, in packs, as measured on an H100's.
-HOST_START, HOST_CALL, HOST_MERGE, HOST_MESSAGE = 5, 3, 3, 2
-
-
-class Machine(NamedTuple):
-    """One rank's device and links. Rates are per second and times in seconds."""
-
-    flops: float  # of the attention kernel when it fills the device
-    link: float  # bytes that a rank receives from its own machine, while all others do
-    latency: float  # of one all-to-all
-    copy: float  # bytes packed
-    lanes: int  # threads or multiprocessors
-    lane_rows: int | None  # query rows that one lane takes at a time; None is a whole head
-    call_overhead: float  # device time lost around a pack or a kernel call
-    message_overhead: float  # compute time lost to each all-to-all
-    host_overhead: float  # host time for a pack, which a GPU hides while it has work
-    far_link: float  # as `link`, from other machines
-    byte_overhead: float  # compute time lost to each byte that a rank receives
-    edge_keys: int  # computed in vain by each row that has a diagonal edge
-    long_shard: int  # tokens a rank, from which memory comes first
-    slab_rows: int  # of one head, that fill the device well enough
-    stride_loss: float = 0.0  # of the kernel's speed, each time that a call's key heads double
-    second_kernel: float = 1.0  # how many times as long the calls take that cuDNN does not get
-    solo: float = 1.0  # how many times as fast a rank is while the others receive nothing
-    far_solo: float = 1.0
-    hosts: tuple[int, ...] = ()  # each rank's machine, where there are several
 
 
 class Setting(NamedTuple):
@@ -48,8 +23,8 @@ class Setting(NamedTuple):
     may_cut_rows: bool = True
     may_cut_keys: bool = True
     native: Native = Native(windows=True, documents=True)
-    copies_queries: bool = False  # even where they stay on their rank
     is_default_kernel: bool = True
+    keeps: bool = True  # as a Pipeline's `keep`
 
 
 class Prediction(NamedTuple):
@@ -58,101 +33,120 @@ class Prediction(NamedTuple):
     wire: float
 
 
-class Load(NamedTuple):
-    """A division as the replay sees it. Rounded, so that a new length seldom means a new search."""
+class Estimate:
+    def __init__(
+        self, problem: Problem, pipeline: Pipeline, machine: Machine, setting: Setting
+    ) -> None:
+        self.pipeline, self._problem, self._machine = pipeline, problem, machine
+        self._setting = setting
+        counted = self._counted = footprint(problem, pipeline.division, machine.hosts)
+        self._head_chunks = max(1, min(pipeline.chunks, int(counted.heads)))
+        self._strips = ceil(counted.rows / pipeline.strip) if pipeline.strip else 1
+        self._depth = depth = (self._head_chunks + max(0, counted.pieces - 1)) * self._strips
+        self._key_depth = max(1, min(depth // self._strips, counted.heads // problem.group_size))
+        self._first, self._last = min(pipeline.first, depth), min(pipeline.last, depth)
 
-    division: Division
-    heads: float  # that a rank computes
-    group_size: int
-    batch: int
-    rows: float  # of a head
-    rows_per_call: float
-    loose_pieces: int  # chunks that the replay's timeline leaves out: loans, and ends of heads
-    cuts: int  # the kernel calls for one chunk, where rows or keys are not all in one square
-    merges_cuts: bool
-    second_kernel: float  # as the machine's, for calls past the few shapes that cuDNN gets
-    keys_per_row: float
-    compute: float  # seconds, at the kernel's best rate
-    own_rows: float  # the share of the work that lies in a rank's own rows
-    moved_rows: float  # the share of the rows that it works on which come from other ranks
-    own_keys: float  # and the share of the first that reads only its own keys
-    wire: tuple[float, ...]  # seconds for q, for k and v, and for the output
-    stolen: float  # compute time lost to the transfers
-    elements: tuple[float, ...]  # that a worker holds of the same three
-    refetches: bool
+    def of_pass(self, backward: bool) -> Prediction:
+        """Backward takes forward's steps in reverse, so the same transfers are left uncovered."""
+        counted, depth, others = self._counted, self._depth, self._pipeline_parts()
+        q, kv, out = map(self._wire, counted.near, counted.far)
+        if self.pipeline.strip:  # A strip's rows lie on few owners, and the other links stand idle.
+            turns = max(1, counted.rows / max(self.pipeline.strip, *self._problem.queries.sizes))
+            q, out = (x * max(1, turns / self._machine.solo) for x in (q, out))
+        if backward:  # What was not kept travels again.
+            kv *= 1 + (counted.refetches or not self.pipeline.keep)
+            q *= 1 if self.pipeline.keep else 2 + out / (q or 1)
+        compute = self._kernel_seconds() * (BACKWARD_WORK if backward else 1)
+        overhead, launches = self._overheads(q > 0, kv > 0)
+        # The work on a rank's own rows covers the first arrival and the last return.
+        at_home = compute * (1 - counted.lent_work) / depth
+        early, late = at_home * self._first * own_keys_share(self._problem), at_home * self._last
+        arrival = (q / depth + kv / self._key_depth) / (others if self._first else 1)
+        exposed = max(0, arrival - early) + max(0, out / depth / (others if late else 1) - late)
+        # A slow link idles once all is in, unless it has a backlog of outputs.
+        tail = compute / (depth if q else self._key_depth)
+        tail *= (1 - early / compute) / others if self._first == depth else 1
+        wire = q + kv + out
+        idle = max(0, tail - out * (1 - 1 / depth / (others if late else 1)))
+        idle += early * (backward and (counted.refetches or not self.pipeline.keep))
+        seconds = max(compute + overhead + exposed, wire + idle) + self._machine.latency
+        return Prediction(max(seconds, launches * self._machine.host_overhead), compute, wire)
 
-    @property
-    def least_launches(self) -> float:
-        calls = self.cuts * (HOST_CALL + HOST_MERGE * self.merges_cuts)
-        return HOST_START + self.loose_pieces * (calls + 3 * HOST_MESSAGE)
+    def _pipeline_parts(self) -> int:
+        return self.pipeline.parts - 1
 
-    def at_best(self, machine: Machine, backward: bool) -> Prediction:
-        compute = self.compute * (BACKWARD_WORK if backward else 1) + self.stolen
-        wire = sum(self.wire) + self.wire[1] * (backward and self.refetches)
-        return Prediction(
-            max(compute, wire, self.least_launches * machine.host_overhead), compute, wire
-        )
+    def elements_in_flight(self) -> float:
+        """At both ends of the link, in a forward that keeps nothing."""
+        counted, reach = self._counted, self.pipeline.ahead + 1
+        moved = (counted.near.q.most + counted.far.q.most) / (counted.q or 1)
+        rows = (counted.q + counted.out) * min(1, reach / self._depth) * (1 + moved) * bool(moved)
+        sums = counted.out * self._first / self._depth * 4 / self._setting.item_bytes
+        return rows + sums + 2 * counted.kv * min(1, reach / self._key_depth)
 
-
-def rounded(value: float, steps: int = 8) -> float:
-    """To one of so many values in each doubling."""
-    return 2 ** (round(log2(value) * steps) / steps) if value > 0 else 0.0
-
-
-def load_of(problem: Problem, division: Division, machine: Machine, setting: Setting) -> Load:
-    counted = footprint(problem, division, machine.hosts)
-
-    def seconds(near: Flow, far: Flow) -> float:
-        # The busiest rank sets the time on links of their own, and the mean on a shared one.
-        return setting.wire_bytes * max(
+    def _wire(self, near: Flow, far: Flow) -> float:
+        """The busiest rank sets the time on links of their own, and the mean on a shared one."""
+        machine = self._machine
+        return self._setting.wire_bytes * max(
             max(near.most / machine.solo, near.mean) / machine.link,
             max(far.most / machine.far_solo, far.mean) / machine.far_link,
         )
 
-    pattern, work = problem.pattern, counted.work
-    mean_keys = pattern.area / max(1, pattern.rows)
-    if pattern.high is not None or pattern.low is not None:
-        wasted = min(machine.edge_keys, mean_keys)
-        work = max(pairs + wasted * rows for pairs, rows in counted.busiest)
-    flops = 2 * problem.batch * work * (problem.widths[0] + problem.widths[2])
-    moved = sum(flow.mean for flow in (*counted.near, *counted.far))
-    runs = len(problem.queries.shards[0]) if division.row_groups > 1 else 1
-    per_call = _rows_per_call(problem.pattern, setting.native)
-    is_sparse = pattern.low is not None or pattern.stripe_count > FEW
-    second_kernel = machine.second_kernel if setting.is_default_kernel else 1.0
-    is_cut = pattern.high is not None and (division.row_groups > 1 or division.share_heads)
-    heads = max(1, round(counted.heads)) if division.balance else round(counted.heads, 2)
-    return Load(
-        division,
-        heads,
-        problem.group_size,
-        problem.batch,
-        rounded(counted.rows),
-        rounded(min(per_call, counted.rows / max(runs, 1)), 2),
-        max(0, counted.pieces - (heads >= 1) - (heads % 1 > 0)),
-        2 * min(max(runs, 1), 2) if is_cut else 1,
-        is_cut and not is_sparse,
-        1.0 if is_sparse else second_kernel,
-        rounded(mean_keys, 2),
-        rounded(flops / machine.flops * (second_kernel if is_sparse else 1), 32),
-        1 - rounded(counted.lent_work, 16),
-        rounded((counted.near.q.most + counted.far.q.most) / (counted.q or 1), 4),
-        1 - rounded(1 - own_keys_share(problem), 4 if problem.pattern.documents else 16),
-        tuple(
-            rounded(seconds(*flows), 16) for flows in zip(counted.near, counted.far, strict=True)
-        ),
-        rounded(moved * setting.wire_bytes * machine.byte_overhead, 4),
-        tuple(map(rounded, (counted.q, counted.kv, counted.out))),
-        counted.refetches,
-    )
+    def _kernel_seconds(self) -> float:
+        problem, counted, machine = self._problem, self._counted, self._machine
+        pattern, heads = problem.pattern, ceil(counted.heads / self._head_chunks)
+        has_edge = pattern.high is not None or pattern.low is not None
+        wasted = min(machine.edge_keys, pattern.area / pattern.rows) * has_edge
+        pairs = max(pairs + wasted * rows for pairs, rows in counted.busiest)
+        flops = 2 * problem.batch * pairs * (problem.widths[0] + problem.widths[2])
+        rows = counted.rows / self._strips * min(counted.heads, 1)
+        blocks = (
+            problem.batch * heads * (ceil(rows / machine.lane_rows) if machine.lane_rows else 1)
+        )
+        # On average half the lanes idle through the last wave, and all but `blocks` in a lone one.
+        busy = blocks / max(machine.lanes, blocks + (machine.lanes - 1) / 2)
+        second = (machine.second_kernel - 1) * self._share_off_cudnn()
+        return flops / machine.flops / busy * (1 + second)
+
+    def _share_off_cudnn(self) -> float:
+        pattern = self._problem.pattern
+        if not self._setting.is_default_kernel:
+            return 0.0
+        if pattern.low is not None or pattern.stripe_count > FEW:
+            return 1.0
+        shapes = self._counted.pieces + 3 * bool(self._first) + 2 * bool(self._last)
+        shapes *= self._cuts() * (not self.pipeline.strip)
+        return max(0, 1 - (CUDNN_SHAPES / max(1, shapes)) ** 0.5)
+
+    def _cuts(self) -> int:
+        """The kernel calls for one causal chunk, whose rows and keys may not be one square."""
+        pipeline, problem = self.pipeline, self._problem
+        if problem.pattern.high is None or not (pipeline.row_groups > 1 or pipeline.share_heads):
+            return 1
+        return 2 * min(len(problem.queries.shards[0]) if pipeline.row_groups > 1 else 1, 2) or 1
+
+    def _overheads(self, moves_queries: bool, moves_keys: bool) -> tuple[float, float]:
+        """The device's time beside attention, and how many things the host starts."""
+        counted, machine, depth = self._counted, self._machine, self._depth
+        others, cuts = self._pipeline_parts(), self._cuts()
+        row_parts = 1 + others * moves_queries
+        tiles = depth + self._first * (row_parts * (1 + others) - 1) + self._last * (row_parts - 1)
+        calls = cuts * tiles + depth * _further_calls(self._problem, counted, self._setting.native)
+        messages = (2 * depth + (self._first + self._last) * (others - 1)) * moves_queries
+        messages += self._key_depth * others * moves_keys * (self.pipeline.row_groups > 1)
+        merged = 1 if cuts > 1 else self._first / depth
+        moved = sum(flow.mean for flow in (*counted.near, *counted.far))
+        copied = (2 * moved + counted.out) * self._setting.item_bytes
+        copied += 12 * counted.out * merged * min(1, 4 * (1 - own_keys_share(self._problem)))
+        seconds = calls * machine.call_overhead + messages * machine.message_overhead
+        seconds += copied / machine.copy + moved * self._setting.wire_bytes * machine.byte_overhead
+        return seconds, 1 + calls * (1 + merged) + messages
 
 
-def _rows_per_call(pattern: Pattern, native: Native) -> float:
-    """Where documents, blocks or a window take many kernel calls."""
-    limits = [float(pattern.rows)]
-    if not (native.documents if pattern.blocks is None else native.bands):
-        limits.append(pattern.rows / max(1, pattern.stripe_count))
+def _further_calls(problem: Problem, counted: Footprint, native: Native) -> float:
+    """For a chunk, where documents, blocks or a window take many."""
+    pattern: Pattern = problem.pattern
     if pattern.low is not None and not native.windows:
         width = (pattern.keys if pattern.high is None else pattern.high) - pattern.low
-        limits.append(strip_rows(width))
-    return min(limits)
+        return counted.rows / strip_rows(width)
+    is_packed = native.documents if pattern.blocks is None else native.bands
+    return 0 if is_packed else (pattern.stripe_count - 1) * counted.rows / pattern.rows

@@ -106,6 +106,23 @@ def kept_limit(problem: Problem) -> float:
     return MEMORY_LIMIT * problem.batch * (queries + keys)
 
 
+def keys_read(problem: Problem, division: Division) -> int:
+    """By the worker that reads most."""
+    groups = row_groups(problem, division.row_groups)
+    return max(count(problem.pattern.seen_by(group.rows)) for group in groups)
+
+
+def key_scratch(problem: Problem, division: Division, item_bytes: int) -> float:
+    """What still grows with the length in a backward in strips, in tokens of one key head."""
+    widening, counted = max(1, 4 // item_bytes), footprint(problem, division)
+    # A head and the sums of its gradients; then both ends of the next head's way in.
+    copies = 1 + widening + 3 * (counted.heads > problem.group_size)
+    own = problem.keys.total / problem.ranks * problem.kv_heads
+    read = counted.kv / problem.batch / sum(problem.widths[1:])
+    summed = own * (widening - 1) * (read > 2 * own)  # Owners then sum in fp32.
+    return copies * keys_read(problem, division) + summed
+
+
 @lru_cache(maxsize=16)
 def own_keys_share(problem: Problem) -> float:
     """How much of the work on a rank's own rows needs only its own keys. The least of a few."""

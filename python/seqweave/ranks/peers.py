@@ -64,7 +64,7 @@ class Peers:
         self._side: SideGroup | None = None
         self._ledgers = _ledgers(group)
         self._lock = threading.RLock()
-        self._recoveries = 0
+        self.recoveries = 0
         self._unraised: Exception | None = None
         self._lost: str | None = None
         self._has_two_threads = False
@@ -200,7 +200,7 @@ class Peers:
 
     @property
     def _alarm(self) -> str:
-        return f"alarm/{self._recoveries}"
+        return f"alarm/{self.recoveries}"
 
     def _check(self) -> None:
         self._has_two_threads |= any(last.refuses_this_thread() for last in self.stretches[-1:])
@@ -232,7 +232,7 @@ class Peers:
         assert group is not None
         reports = side.gather_json([own, len(self.stretches), self.agreements])
         failures = [theirs and Failure(*theirs) for theirs, _, _ in reports]
-        self._recoveries += 1
+        self.recoveries += 1
         self.late_fields.clear()
         self._unraised = peer_error(failures)
         # The outer stretches are still running, and will fail in turn if nothing is caught.

@@ -12,7 +12,7 @@ from seqweave.plan.orders import OrderChoice, check_sizes
 from seqweave.plan.pattern import document_edges
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
-from seqweave.recurrent.carry import scan_segments
+from seqweave.recurrent.carry import scan_segments, takes_documents
 from seqweave.recurrent.segments import Documents, cut
 from seqweave.recurrent.summary import Recurrence
 from seqweave.torch_private import uncompiled
@@ -35,7 +35,8 @@ def scan(
 
     `inputs` are this rank's tokens, each [B, s, ...]. `recurrence(*run, resumes=...)` is called on
     runs of them, and gives a Summary. If `resumes` is false the run starts a document, and the
-    values of its transition are not used. `cu_seqlens` are the documents' boundaries in the whole
+    values of its transition are not used. If it also has the parameters `lengths` and `continues`,
+    a run may hold several documents. `cu_seqlens` are the documents' boundaries in the whole
     sequence: one list for all samples, or one for each. `order`, `sizes` and `check` are as in
     `all_gather`.
     """
@@ -70,6 +71,7 @@ def _scan(
             ],
             "cu_seqlens": documents,
             "order": order,
+            "whether runs hold several documents": takes_documents(recurrence),
             "sizes": request.sizes,
         }
         lengths = tuple(n for (n,) in agree(peers, "scan", fields, [inputs[0].shape[1]]))
@@ -82,7 +84,7 @@ def _scan(
                 f"scan: cu_seqlens must end at the whole sequence's {sum(lengths)} tokens, "
                 f"got {list(edges)}"
             )
-    segments = cut(tuple(lengths), order if peers else None, documents)
+    segments = cut(tuple(lengths), order if peers else None, documents, takes_documents(recurrence))
     return scan_segments(recurrence, inputs, segments, len(documents or [None]), peers, check)
 
 

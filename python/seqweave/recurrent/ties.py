@@ -29,7 +29,8 @@ def tied(x: Tensor, sources: Sequence[Tensor], group: ProcessGroup, check: bool)
 class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ProcessGroup, x: Tensor, *sources: Tensor) -> Tensor:
-        ctx.group, ctx.count = group if is_guarded(group) else None, len(sources)
+        ctx.group = group if is_guarded(group) else None
+        ctx.forms = [(source.shape, source.dtype) for source in sources]
         ctx.save_for_backward(x.new_empty(0))
         return x.detach()
 
@@ -38,7 +39,10 @@ class _Tie(torch.autograd.Function):
         if ctx.group is not None:
             guard_this_backward(ctx.group)
         _ = ctx.saved_tensors  # So a checkpoint reruns the scan up to here, on every rank.
-        return None, grad, *[None] * ctx.count
+        if not torch.is_grad_enabled():
+            return None, grad, *[None] * len(ctx.forms)
+        zero = grad[None][:0].sum()  # A second backward then comes this way on every rank too.
+        return None, grad, *(zero.to(dtype).expand(shape) for shape, dtype in ctx.forms)
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from language_models import (  # noqa: E402
     token_ids,
 )
 from seqweave.attention.kernels.blockwise import Blockwise  # noqa: E402
-from seqweave.attention.probe import TYPICAL_CPU  # noqa: E402
+from seqweave.plan.machine import TYPICAL_CPU  # noqa: E402
 from seqweave.ranks import transport  # noqa: E402
 from seqweave.sharded.tensor import local  # noqa: E402
 

@@ -189,7 +189,7 @@ class Cudnn(CudaFlash):
         assert result.lse is not None
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
             *_swapped(grad, q, k, v, result.out),
-            result.lse.view(result.memo),
+            result.lse.view(*result.lse.shape, *result.memo[3:]),
             *result.saved,
             options.mask,
             *self._arguments(q, k, options),

@@ -1,4 +1,4 @@
-"""The baseline: exchange all heads, attend, exchange back, in plain torch.distributed."""
+"""Plain Ulysses: exchange all heads, attend, exchange back, in plain torch.distributed."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise

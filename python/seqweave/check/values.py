@@ -1,4 +1,4 @@
-"""`seqweave check`: attention on real ranks against torch's own on the whole tensors."""
+"""Attention on real ranks against torch's own on the whole tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import scaled_dot_product_attention
 
 import seqweave
-from seqweave import launch
+from seqweave.ranks.agreement import share
 from seqweave_ops import backend
 
 _COMPARED = ("out", "dq", "dk", "dv")
@@ -43,15 +43,12 @@ _CASES = (
 )
 
 
-def run(ranks: int | None, device: str | None, share_gpu: bool, timeout: float) -> bool:
-    """Run every case, print a table, and say whether all of them matched."""
-    if ranks is None:
-        ranks = max(2, torch.cuda.device_count())
-    results = launch.run(measure, ranks, device=device, share_gpu=share_gpu, timeout=timeout)
-    setups, errors = zip(*results, strict=True)
+def report(group: ProcessGroup, device: torch.device) -> tuple[list[str], bool]:
+    """A table of every case, and whether all of them matched."""
+    setups, errors = zip(*share(group, measure(group, device)), strict=True)
     worst = torch.tensor(errors, dtype=torch.float64).amax(0).tolist()  # amax keeps a NaN.
 
-    lines = [f"torch {torch.__version__}"]
+    lines = [f"seqweave {seqweave.__version__}, torch {torch.__version__}"]
     lines += [f"rank {rank}: {setup}" for rank, setup in enumerate(setups)]
     names = "".join(f"{name:>9}" for name in (*_COMPARED, "limit"))
     lines += ["", "Largest relative error against one process, on uneven shards:"]
@@ -63,10 +60,7 @@ def run(ranks: int | None, device: str | None, share_gpu: bool, timeout: float) 
         failures += not matched
         figures = "".join(f"{figure:9.1e}" for figure in (*case_errors, limit))
         lines.append(f"{case}{figures}  {'ok' if matched else 'MISMATCH'}")
-    lines += ["", f"FAILED: {failures} of {len(_CASES)} cases differ" if failures else "PASSED"]
-    if launch.is_leader():
-        print("\n".join(lines))
-    return not failures
+    return lines, not failures
 
 
 def measure(group: ProcessGroup, device: torch.device) -> tuple[str, list[list[float]]]:

@@ -1,0 +1,50 @@
+"""Times a repeated call's finalists on the real links, and keeps the fastest."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave.attention.call import Context, PlannedCall, prepare
+from seqweave.attention.contests import contests_of
+from seqweave.attention.options import Inputs, Options
+from seqweave.attention.passes import run_backward, run_forward
+from seqweave.attention.probe import seconds_of
+from seqweave.plan.problem import Pipeline
+from seqweave.plan.search import TIE
+from seqweave.ranks.agreement import confirm
+from seqweave.ranks.failures import guard
+
+Tensors = Inputs[Tensor, Tensor | None]
+
+
+def prepare_to_run(
+    inputs: Tensors, options: Options, context: Context, group: ProcessGroup | None
+) -> PlannedCall:
+    call = prepare(inputs, options, context, group)
+    recipe, group = call.recipe, call.group
+    if group is None or not recipe.shape:
+        return call
+    contests = contests_of(group)
+    if not contests.is_due(recipe.shape, group, recipe.setting.training):
+        return call
+    winner = recipe.finalists[0]
+    # The call itself may fit where a rival does not.
+    with suppress(torch.OutOfMemoryError), guard(group, "timing plans"), torch.no_grad():
+        confirm(group, "timing plans")
+        runs = [partial(_run, call, pipeline, inputs) for pipeline in recipe.finalists]
+        seconds = seconds_of(runs, group, recipe.device)
+        seconds[0] /= TIE
+        winner = recipe.finalists[seconds.index(min(seconds))]
+    contests.winners[recipe.shape] = winner
+    return call._replace(recipe=recipe.following(winner))
+
+
+def _run(call: PlannedCall, pipeline: Pipeline, inputs: Tensors) -> None:
+    recipe = call.recipe.following(pipeline)._replace(checks=False, shape="")
+    call = call._replace(recipe=recipe)
+    output, saved = run_forward(call, inputs, None)
+    if recipe.setting.training:
+        run_backward(call, saved, output, inputs)
