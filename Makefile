@@ -3,13 +3,14 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 DIFFSYNTH_VENV ?= .venv-diffsynth
 DIFFSYNTH ?= diffsynth==2.1.12 torch==2.14.1 torchvision==0.29.1
+SCAN_KERNELS ?= einops fla-core==0.6.2 mamba-ssm==2.3.2.post1
 NEWEST_VENV ?= .venv-newest
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest lint bench profile gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest test-scan-kernels lint bench profile gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -54,6 +55,15 @@ test-newest: $(NEWEST_VENV)/.installed
 	$(<D)/bin/python -m pytest tests/sharded tests/*/test_*_compile.py \
 		tests/integrations/test_exactness.py tests/integrations/test_compiled_blocks.py \
 		tests/test_package.py -k "not model_libraries" $(ARGS)
+
+# Kept apart, since transformers would import them. Mamba's Triton source needs no build.
+$(VENV)/scan-kernels/.installed: Makefile $(READY)
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/python -m pip install --upgrade \
+		--no-deps --no-build-isolation --target $(@D) $(SCAN_KERNELS)
+	touch $@
+
+test-scan-kernels: $(VENV)/scan-kernels/.installed
+	PYTHONPATH="$(abspath $(<D))" $(BIN)/python -m pytest tests/recurrent/test_scan_libraries.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -133,7 +133,7 @@ def main() -> None:
         samples = [on_one_gpu(case, "forward") for case in one_rank.CASES]
     else:
         link.enter_private_network(needed=True)
-        samples = launch.run(on_ranks, 2, sample_cases(args.seed, args.count, 14, 2))[0]
+        samples = launch.run(on_ranks, 2, sample_cases(args.seed, args.count, 12, 2))[0]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(pickle.dumps((device, list(map(tuple, samples)))))
     typical = TYPICAL_CPU if device == "cpu" else TYPICAL_GPU

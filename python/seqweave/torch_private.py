@@ -275,7 +275,7 @@ def known_groups() -> dict[ProcessGroup, dict[int, int]]:
 
 
 def gloo_backend(store: Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
-    options: Any = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [device], timeout
     return dist.ProcessGroupGloo(store, rank, size, options)
 

@@ -1,5 +1,8 @@
 """Real ranks on two private networks, with a slow cable between them."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,7 @@ import torch.distributed as dist
 import seqweave as sw
 from benchmarks import link, machines
 from seqweave.check.ulysses import sdpa
+from seqweave.ranks import meeting
 
 RATE = 4e7  # bit/s
 TOKENS, HEADS, KV_HEADS, WIDTH = 1024, 16, 4, 64
@@ -55,3 +59,16 @@ def test_only_keys_cross_between_machines():
     out = sdpa(*(x.requires_grad_() for x in inputs))
     got = [torch.cat(parts, 1) for parts in zip(*shards, strict=True)]
     torch.testing.assert_close(got, [out, *torch.autograd.grad(out, inputs, grad)])
+
+
+def _without_a_server(group, device):
+    """On a store of files, whose ranks NCCL_SOCKET_IFNAME alone tells where to listen."""
+    os.environ["NCCL_SOCKET_IFNAME"] = "absent,cab"
+    with mock.patch.object(meeting, "_server_of", return_value=None):
+        return int(sw.all_reduce(torch.ones(()), group))
+
+
+def test_ranks_find_each_other_on_nccls_interface():
+    if obstacle := machines.obstacle():
+        pytest.skip(obstacle)
+    assert machines.run(_without_a_server, RATE, timeout=60) == [4] * 4

@@ -1,6 +1,7 @@
 """The NCCL communicator that seqweave makes beside the caller's."""
 
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import seqweave as sw
+from seqweave.attention import probe
 from seqweave.ranks.own_groups import MULTIPROCESSORS
 from stand_in_gpu import lone_rank, record, trusting_rehearsals
 
@@ -55,3 +57,12 @@ def test_all_ranks_launch_on_both_communicators_in_one_order(cuda_ranks):
     first, second = cuda_ranks(2).run(beside_fsdp)
     assert first == second
     assert {(False, "all_gather"), (True, "")} <= set(first)
+
+
+def test_the_probe_reads_the_devices_clock_and_waits_only_at_its_end():
+    with lone_rank() as group:
+        sw.all_reduce(torch.ones(1, device="cuda"), group)
+        with record() as trace, mock.patch.object(probe, "time", None):
+            probe.machine_of(group, torch.device("cuda", 0), torch.bfloat16, repeatable=False)
+    kinds = [call.kind for call in trace]
+    assert "send" in kinds and "send" not in kinds[kinds.index("sync") :]

@@ -68,9 +68,9 @@ def derivatives(terms: Terms, wanted: Terms) -> Terms:
 def derivatives_torch(terms: Terms, wanted: Terms) -> Terms:
     A, found = terms.A[..., None], Terms([], [], [], [], [])
     for start in range(0, max(1, terms.time.shape[-1]), TWIN_TOKENS):
-        time, amount, mix = (
-            x if x is None else x[..., start : start + TWIN_TOKENS] for x in terms[1:4]
-        )
+        some = (..., slice(start, start + TWIN_TOKENS))
+        time, mix = terms.time[some], terms.mix[some]
+        amount: Any = None if terms.amount is None else terms.amount[some]
         decay = (time[:, :, None] * A).exp()
         mixed = decay * mix[:, None]
         if wanted.state:
@@ -87,9 +87,9 @@ def derivatives_torch(terms: Terms, wanted: Terms) -> Terms:
             found.A.append((reads * (amount * time)[:, :, None]).sum((0, -1)))
         if wanted.mix:
             found.mix.append((decay * state * amount[:, :, None]).sum(1))
-    by_token = (torch.cat(x, -1) if x else None for x in found[1:4])
+    of_time, of_amount, of_mix = (torch.cat(x, -1) if x else None for x in found[1:4])
     of_a, of_state = (sum(x) if x else None for x in (found.A, found.state))
-    return Terms(of_a, *by_token, of_state)
+    return Terms(of_a, of_time, of_amount, of_mix, of_state)
 
 
 def derivatives_triton(terms: Terms, wanted: Terms) -> Terms:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from math import log2
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,7 +61,7 @@ def seconds_of(actions: Sequence[Action], group: ProcessGroup, device: torch.dev
     """
     token = torch.zeros(1, device=device)
 
-    def mark() -> float | torch.Event:
+    def mark() -> Any:
         transport.all_reduce(group, token, "sum").wait()
         if device.type == "cpu":
             return time.perf_counter()
@@ -98,8 +99,8 @@ def _measure(
     buffer = torch.zeros(nbytes, dtype=torch.uint8, device=device)
     exchanges = [_exchange(group, buffer, hosts, far, to) for far in (0, 1) for to in (0, 1)]
     # The kernels come first, so that the host is well ahead by the short transfers.
-    actions = [partial(attend, SDPBackend.CUDNN_ATTENTION), attend, *exchanges, lambda: None]
-    *timed, latency = seconds_of(actions, group, device)
+    kernels: list[Action] = [partial(attend, SDPBackend.CUDNN_ATTENTION), attend]
+    *timed, latency = seconds_of([*kernels, *exchanges, lambda: None], group, device)
     best, second, near, near_solo, far, far_solo = (max(x - latency, x / 2) for x in timed)
     flops = 4 * q.numel() * shape[2] / min(best, second)
     even_flops, lanes = _rounded(flops, 2), min(share(group, lanes))

@@ -13,8 +13,9 @@ def run(
     """Print the tables, and say whether all values matched."""
     if ranks is None:
         ranks = max(2, torch.cuda.device_count())
-    options = {"device": device, "share_gpu": share_gpu}
-    lines, passed = launch.run(report, ranks, with_speed, timeout=timeout, **options)[0]
+    (lines, passed), *_ = launch.run(
+        report, ranks, with_speed, device=device, share_gpu=share_gpu, timeout=timeout
+    )
     if launch.is_leader():
         print(*lines, "", "PASSED" if passed else "FAILED", sep="\n")
     return bool(passed)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+from torch.distributed.tensor.experimental._context_parallel import _attention
 
-from seqweave.attention.kernels.base import KernelOptions
+from seqweave.attention.kernels.base import KernelOptions, KernelResult
 from seqweave.attention.kernels.sdpa import Mixed, default_kernel
 
+ring: Any = _attention
 _TOKENS = 2  # the dimension, in [B, H, s, D]
 
 
@@ -41,8 +42,9 @@ class _Ring(torch.autograd.Function):
         options = KernelOptions(q.shape[3] ** -0.5, training=True)
 
         def attend(*qkv: Tensor, is_causal: bool, **_: object) -> Any:
-            result = kernel.forward(*_swapped(*qkv), options._replace(causal=is_causal))
-            return result.out.transpose(1, 2), result.lse, result._replace(out=None, lse=None)
+            q, k, v = _swapped(*qkv)
+            out, lse, *rest = kernel.forward(q, k, v, options._replace(causal=is_causal))
+            return out.transpose(1, 2), lse, rest
 
         _configure(balanced)
         out, lse, rest = ring._templated_ring_attention(group, _TOKENS, attend, q, k, v, causal)
@@ -56,7 +58,7 @@ class _Ring(torch.autograd.Function):
 
         def differentiate(*, logsumexp: Tensor, is_causal: bool, **given: Tensor) -> Any:
             *tensors, out = _swapped(*map(given.get, ("grad", "query", "key", "value", "out")))
-            result = rest._replace(out=out, lse=logsumexp)
+            result = KernelResult(out, logsumexp, *rest)
             return _swapped(
                 *kernel.backward(*tensors, result, options._replace(causal=is_causal))[:3]
             )

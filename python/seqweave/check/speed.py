@@ -88,7 +88,7 @@ def _row(shape: Shape, group: ProcessGroup, device: torch.device, dtype: torch.d
     ours = partial(seqweave.attention, group=group, **options)
     local = partial(ours, group=None) if shape.has_documents else partial(sdpa, causal=bool(order))
     ulysses = partial(serial_attention, group=group, sizes=[rows] * group.size(), attend=local)
-    rivals = {"Ulysses": (ulysses, None)}
+    rivals: dict[str, tuple[Attention, str | None]] = {"Ulysses": (ulysses, None)}
     if not shape.has_documents:
         rivals["ring"] = _ring(group, causal=shape.is_language), order
     steps, cells = {"seqweave": partial(step, partial(ours, order=order))}, {}
@@ -99,7 +99,7 @@ def _row(shape: Shape, group: ProcessGroup, device: torch.device, dtype: torch.d
             steps[name] = partial(step, attend)
     times = seconds_of(list(steps.values()), group, device)
     cells |= {name: f"{seconds * 1e3:.1f}" for name, seconds in zip(steps, times, strict=True)}
-    plan = seqweave.explain(*qkv, group, order=order, **options)
+    plan = seqweave.explain(qkv[0], qkv[1], qkv[2], group, order=order, **options)
     figures = "".join(f"{cells.get(name, '-'):>10}" for name in _NAMES)
     return f"{shape.name:20}{shape.tokens:8}{figures}  {plan.division()}"
 

@@ -43,37 +43,37 @@ class Estimate:
         self._head_chunks = max(1, min(pipeline.chunks, int(counted.heads)))
         self._strips = ceil(counted.rows / pipeline.strip) if pipeline.strip else 1
         self._depth = depth = (self._head_chunks + max(0, counted.pieces - 1)) * self._strips
-        self._key_depth = max(1, min(depth // self._strips, counted.heads // problem.group_size))
+        key_heads = (counted.heads + counted.pieces - 1) / problem.group_size
+        self._key_depth = max(1, min(depth // self._strips, round(key_heads)))
         self._first, self._last = min(pipeline.first, depth), min(pipeline.last, depth)
 
     def of_pass(self, backward: bool) -> Prediction:
         """Backward takes forward's steps in reverse, so the same transfers are left uncovered."""
-        counted, depth, others = self._counted, self._depth, self._pipeline_parts()
+        counted, pipeline, depth = self._counted, self.pipeline, self._depth
         q, kv, out = map(self._wire, counted.near, counted.far)
-        if self.pipeline.strip:  # A strip's rows lie on few owners, and the other links stand idle.
-            turns = max(1, counted.rows / max(self.pipeline.strip, *self._problem.queries.sizes))
+        if pipeline.strip:  # A strip's rows lie on few owners, and the other links stand idle.
+            turns = counted.rows / max(pipeline.strip, *self._problem.queries.sizes)
             q, out = (x * max(1, turns / self._machine.solo) for x in (q, out))
-        if backward:  # What was not kept travels again.
-            kv *= 1 + (counted.refetches or not self.pipeline.keep)
-            q *= 1 if self.pipeline.keep else 2 + out / (q or 1)
+        resends = backward and (counted.refetches or not pipeline.keep)
+        q, kv = q + (q + out) * (backward and not pipeline.keep), kv * (1 + resends)
         compute = self._kernel_seconds() * (BACKWARD_WORK if backward else 1)
         overhead, launches = self._overheads(q > 0, kv > 0)
         # The work on a rank's own rows covers the first arrival and the last return.
-        at_home = compute * (1 - counted.lent_work) / depth
-        early, late = at_home * self._first * own_keys_share(self._problem), at_home * self._last
-        arrival = (q / depth + kv / self._key_depth) / (others if self._first else 1)
-        exposed = max(0, arrival - early) + max(0, out / depth / (others if late else 1) - late)
+        at_home, own_keys = compute * (1 - counted.lent_work), own_keys_share(self._problem)
+        early, late = at_home * own_keys * self._first / depth, at_home * self._last / depth
+        ins, outs = (pipeline.parts - 1 if edge else 1 for edge in (self._first, self._last))
+        arrival, leaving = (q / depth + kv / self._key_depth) / ins, out / depth / outs
+        if pipeline.balance:  # A loan comes in its share of the chunks, between the rank's own.
+            pieces = max(1, depth * counted.lent_work)
+            arrival, leaving = (q + kv) / pieces, out / pieces
+            early, late = at_home / 2 * (1 if self._first else own_keys), at_home / 2
+        exposed = max(0, arrival - early) + max(0, leaving - late)
         # A slow link idles once all is in, unless it has a backlog of outputs.
         tail = compute / (depth if q else self._key_depth)
-        tail *= (1 - early / compute) / others if self._first == depth else 1
-        wire = q + kv + out
-        idle = max(0, tail - out * (1 - 1 / depth / (others if late else 1)))
-        idle += early * (backward and (counted.refetches or not self.pipeline.keep))
+        tail *= (1 - early / compute) / ins if self._first == depth else 1
+        wire, idle = q + kv + out, max(0, tail - (out - leaving)) + early * resends
         seconds = max(compute + overhead + exposed, wire + idle) + self._machine.latency
         return Prediction(max(seconds, launches * self._machine.host_overhead), compute, wire)
-
-    def _pipeline_parts(self) -> int:
-        return self.pipeline.parts - 1
 
     def elements_in_flight(self) -> float:
         """At both ends of the link, in a forward that keeps nothing."""
@@ -127,7 +127,7 @@ class Estimate:
     def _overheads(self, moves_queries: bool, moves_keys: bool) -> tuple[float, float]:
         """The device's time beside attention, and how many things the host starts."""
         counted, machine, depth = self._counted, self._machine, self._depth
-        others, cuts = self._pipeline_parts(), self._cuts()
+        others, cuts = self.pipeline.parts - 1, self._cuts()
         row_parts = 1 + others * moves_queries
         tiles = depth + self._first * (row_parts * (1 + others) - 1) + self._last * (row_parts - 1)
         calls = cuts * tiles + depth * _further_calls(self._problem, counted, self._setting.native)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from math import ceil
 
@@ -21,9 +20,9 @@ MENU = (
     Pipeline(2, ahead=2, first=2, last=1),
     Pipeline(2, ahead=2, first=2, last=1, parts=3),
     Pipeline(4, ahead=2, first=4, last=1),
-    Pipeline(4, ahead=5, first=4, last=1),
+    Pipeline(4, ahead=4, first=4, last=1),
     Pipeline(8, ahead=2, first=3, last=2),
-    Pipeline(8, ahead=9, first=8, last=2),
+    Pipeline(8, ahead=4, first=4, last=2),
 )
 BALANCES = 0.5, 0.75, 1.0
 # Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
@@ -42,7 +41,9 @@ def finalists(problem: Problem, machine: Machine, setting: Setting) -> tuple[Pip
     menu = _in_strips if is_long and setting.may_cut_rows else offers
     estimates = [Estimate(problem, x, machine, setting) for x in menu(problem, machine, setting)]
     result = problem.queries.total / problem.ranks * problem.batch * problem.heads
-    serial, result = estimates[0].elements_in_flight(), result * problem.widths[2]
+    result *= problem.widths[2]
+    by_heads = Pipeline(keep=setting.keeps), Pipeline(share_heads=True, keep=setting.keeps)
+    serial = max((x.elements_in_flight() for x in estimates if x.pipeline in by_heads), default=0)
     scores, memory = {}, {}
     for estimate in estimates:
         passes = [estimate.of_pass(backward) for backward in (False, True)[: 1 + setting.training]]
@@ -69,17 +70,18 @@ def offers(problem: Problem, machine: Machine, setting: Setting) -> Iterator[Pip
         if setting.training and division.row_groups > 1 and counted.kept > kept_limit(problem):
             continue
         returns = setting.may_cut_rows and counted.near.out.most + counted.far.out.most > 0
-        fitted = {}
+        fitted = []
         for item in MENU:
             chunks = max(1, min(item.chunks, int(counted.heads)))
             depth = chunks + max(0, counted.pieces - 1)
             first = min(item.first, depth) * (setting.may_cut_rows and setting.may_cut_keys)
-            edges = {"first": first, "last": min(item.last, depth) * returns}
-            # With loans the ranks' chunks differ, so own work that comes first needs all the slack.
-            ahead = depth if division.balance and first else min(item.ahead, depth)
-            sizes = {"chunks": chunks, "ahead": ahead, "keep": setting.keeps}
-            fitted[replace(item, **division._asdict(), **edges, **sizes)] = None
-        yield from fitted
+            ahead = min(item.ahead, depth)
+            if division.balance:  # The ranks' chunks differ, so they need slack and work in hand.
+                first, ahead = min(first, item.ahead - 1, max(1, depth - 1)), depth
+            last = min(item.last, depth) * returns
+            given = {"parts": item.parts, "keep": setting.keeps, **division._asdict()}
+            fitted.append(Pipeline(chunks, ahead, first=first, last=last, **given))
+        yield from dict.fromkeys(fitted)
 
 
 def _in_strips(problem: Problem, machine: Machine, setting: Setting) -> Iterator[Pipeline]:

@@ -41,7 +41,8 @@ def scan_segments(
     if group is not None and any(segment.continues for segment in segments):
         links, shapes = links_of(segments, like.reach), (like.state.shape, like.transition.shape)
         chain = Chain(links, *shapes, like.is_matrix, group, round_number(group) if check else None)
-        states, transitions = ({i: x[part] for i, x in summaries.items()} for part in (0, 1))
+        states = {i: summary.state for i, summary in summaries.items()}
+        transitions = {i: summary.transition for i, summary in summaries.items()}
         sent = tied(chain.packed(states, transitions, _nothing_of(like)), inputs, group, check)
         if check:
             fields = {"the shapes of state and transition, is_matrix and reach": form}

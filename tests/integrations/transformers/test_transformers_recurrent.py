@@ -3,6 +3,7 @@
 import copy
 import sys
 import threading
+from functools import partial
 from types import MethodType
 from unittest import mock
 
@@ -185,6 +186,31 @@ def _hub_kernels(group):
 def test_hub_kernels_do_the_local_work_or_fall_back(ranks):
     pytest.importorskip("kernels")
     ranks(3).run(_hub_kernels)
+
+
+def _kernels_and_documents(group):
+    model, reference = twins(group, "qwen3_5_text")
+    scan, calls = model.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"], []
+    stock = partial(type(scan).forward, scan)
+
+    def ignoring(*args, **kwargs):
+        return stock(*args, **kwargs | {"cu_seqlens": None})
+
+    def packing(q, k, v, g, beta, cu_seqlens=None, **kwargs):
+        calls.append(cu_seqlens is not None)
+        lengths = [q.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
+        documents = zip(*(x.split(lengths, 1) for x in (q, k, v, g, beta)), strict=True)
+        outs, states = zip(*(stock(*x, **kwargs) for x in documents), strict=True)
+        return torch.cat(outs, 1), None if states[0] is None else torch.cat(states)
+
+    for scan.forward in ignoring, packing:
+        assert_documents_run_alone(model, reference, group, DOCUMENTS)
+    return any(calls)
+
+
+def test_only_a_kernel_that_names_the_boundaries_gets_several_documents(ranks):
+    pytest.importorskip("kernels")
+    assert ranks(3).run(_kernels_and_documents) == [True, True, True]
 
 
 def _others_stay_stock(group):

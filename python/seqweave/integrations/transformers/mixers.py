@@ -1,6 +1,6 @@
 """Recurrent and convolution layers, which are known by the functions that they call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqweave.integrations.transformers.architecture import refuse
+from seqweave.integrations.transformers.origin import foreign_code
 from seqweave.integrations.transformers.patch import Inputs, LayerForward
 from seqweave.integrations.transformers.rerouting import Route, rerouted, source_of
 from seqweave.integrations.transformers.scans import FUSED, SPLIT, Scan, calls_of
@@ -40,6 +41,20 @@ def handing_down(
         yield inputs
 
 
+def _showing_its_marks(kernel: Any) -> Callable[..., Any]:
+    """A recurrence packs documents only for a kernel that names their marks as parameters."""
+    code = getattr(kernel, "forward", kernel)
+    if foreign_code(code) is not None:
+        return code
+
+    # transformers' own functions take them by `**kwargs`, and refuse what they cannot honour.
+    def call(*args: Any, cu_seqlens: Any = None, seq_idx: Any = None, **kwargs: Any) -> Any:
+        marks = {"cu_seqlens": cu_seqlens, "seq_idx": seq_idx}
+        return kernel(*args, **kwargs, **{name: x for name, x in marks.items() if x is not None})
+
+    return call
+
+
 class MixerForward(LayerForward):
     marker = MixerMask
 
@@ -58,9 +73,9 @@ class MixerForward(LayerForward):
         assert calls is not None
         missing = set(calls.functions)
 
-        def route(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        def route(name: str, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             missing.discard(name)
-            return SPLIT[name](mask.scan, *args, **kwargs)
+            return SPLIT[name](mask.scan, _showing_its_marks(kernel), *args, **kwargs)
 
         routes: dict[str, Route] = {name: partial(route, name) for name in calls.functions}
         with rerouted(calls.source, routes | dict.fromkeys(FUSED, lambda *_, **__: None)):

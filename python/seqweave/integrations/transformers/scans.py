@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from inspect import Parameter, Signature
 from math import inf
 from typing import Any
 
@@ -10,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqweave import recurrent
-from seqweave.integrations.transformers.origin import foreign_code
 from seqweave.integrations.transformers.rerouting import Calls, calls_among
-from seqweave.recurrent.packing import has_parameter
 
 # As sw.scan, with the group, layout and documents bound. The output is shaped as the first input.
 Scan = Callable[[Callable[..., recurrent.Summary], list[Tensor]], Tensor]
@@ -39,8 +36,7 @@ def _delta_rule(
     beta: Tensor,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    rule = partial(recurrent.delta_rule, _bound(kernel, options, "cu_seqlens"))
-    return scan(rule, [v, q, k, g, beta]), None
+    return scan(partial(recurrent.delta_rule, partial(kernel, **options)), [v, q, k, g, beta]), None
 
 
 def _mamba2(
@@ -59,7 +55,7 @@ def _mamba2(
     **options: Any,
 ) -> Tensor:
     steps = _time_steps(dt, dt_bias, dt_softplus).clamp(*dt_limit)
-    recurrence = partial(recurrent.mamba2, _bound(kernel, options, "seq_idx"), A)
+    recurrence = partial(recurrent.mamba2, partial(kernel, **options), A)
     return _gated(scan(recurrence, [x, steps, B, C]), z)
 
 
@@ -80,15 +76,6 @@ def _mamba1(
     steps = _time_steps(dt.mT, delta_bias, delta_softplus)
     recurrence = partial(recurrent.mamba1, partial(kernel, **options), A)
     return _gated(scan(recurrence, [x.mT, steps, B.mT, C.mT]).mT, z)
-
-
-def _bound(kernel: Kernel, options: dict[str, Any], mark: str) -> Kernel:
-    """transformers' functions take the documents' `mark` by `**kwargs`, and never ignore it."""
-    bound: Any = partial(kernel, **options)
-    code = getattr(kernel, "forward", kernel)
-    if foreign_code(code) is None or has_parameter(code, mark):
-        bound.__signature__ = Signature([Parameter(mark, Parameter.KEYWORD_ONLY)])
-    return bound
 
 
 def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
