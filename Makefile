@@ -55,6 +55,8 @@ test-newest: $(NEWEST_VENV)/.installed
 	$(<D)/bin/python -m pytest tests/sharded tests/*/test_*_compile.py \
 		tests/integrations/test_exactness.py tests/integrations/test_compiled_blocks.py \
 		tests/test_package.py -k "not model_libraries" $(ARGS)
+	$(<D)/bin/python tests/stand_in_gpu/run.py -m pytest -m stand_in \
+		tests/stand_in_gpu/test_communicator.py -k "priority or own_gpu"
 
 # Kept apart, since transformers would import them. Mamba's Triton source needs no build.
 $(VENV)/scan-kernels/.installed: Makefile $(READY)

@@ -134,6 +134,7 @@ class Result:
     peak_bytes: dict[str, float] = field(default_factory=dict)
     pipeline: Pipeline | None = None  # that "auto" chose
     predicted: float | None = None  # our seconds, by the cost model
+    untimed: Timing | None = None  # ours before the shape repeats, if that is on another pipeline
     both: Timing | None = None  # compute and wire at once, neither waiting for the other
 
     def __str__(self) -> str:

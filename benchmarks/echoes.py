@@ -34,12 +34,7 @@ def among_echoes() -> Iterator[dist.ProcessGroup]:
     """On torch's fake backend, with the default checks."""
     dist.init_process_group("fake", store=dist.HashStore(), rank=1, world_size=RANKS)
     try:
-        with (
-            echoing_headers(),
-            mock.patch.object(dist, "broadcast_object_list"),  # diffusers' seed
-            # The fake backend does not count its collectives.
-            mock.patch("seqweave.ranks.ledger.collectives_issued", lambda _: 0),
-        ):
+        with echoing_headers(), mock.patch.object(dist, "broadcast_object_list"):  # diffusers' seed
             yield dist.group.WORLD
     finally:
         dist.destroy_process_group()

@@ -139,6 +139,7 @@ def _measure(
         link.set_rate(None, group)
     share = Timing([seconds * part for seconds in timings.pop("compute").samples])
     wire, both = timings.pop("wire"), timings.pop("both", None)
+    untimed = timings.pop(UNTIMED, None)
     ulysses_wire = timings.pop("ulysses wire", wire)
     return Result(
         case,
@@ -154,6 +155,7 @@ def _measure(
         peaks,
         plan.pipeline,
         predicted,
+        untimed,
         both,
     )
 

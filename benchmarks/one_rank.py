@@ -69,7 +69,7 @@ def playing(rank: int, device: torch.device, dtype: torch.dtype) -> Iterator[dis
 def chosen(case: Case, direction: str) -> sw.Pipeline:
     """What "auto" takes on NVLink."""
     setting = cost.Setting(item_bytes=2, wire_bytes=2, training=direction == "backward")
-    return search.finalists(case.problem(RANKS), cluster(RANKS, None), setting)[0]
+    return search.finalists(case.problem(RANKS), cluster(RANKS, None), setting)[0].pipeline
 
 
 def our_step(

@@ -61,7 +61,7 @@ def _plan_batch(cu_seqlens: torch.Tensor, shapes: Problem) -> None:
     problem = replace(
         shapes, queries=replace(shapes.queries), keys=replace(shapes.keys), pattern=pattern
     )
-    pipeline = search.finalists(problem, cluster(ranks, FAR_LINK), SETTING)[0]
+    pipeline = search.finalists(problem, cluster(ranks, FAR_LINK), SETTING)[0].pipeline
     plan = cached_plan(problem, pipeline, ranks // 2, SETTING.native)
     for grads in None, (True, True, True):
         routes(plan, torch.bfloat16, torch.bfloat16, grads)

@@ -34,7 +34,7 @@ from seqweave.plan.machine import TYPICAL_CPU, TYPICAL_GPU, Machine
 ON_ANY_DEVICE = "copy", "call_overhead", "edge_keys"
 FITTED = {
     "cpu": (*ON_ANY_DEVICE, "message_overhead", "byte_overhead"),
-    "cuda": (*ON_ANY_DEVICE, "host_overhead"),
+    "cuda": (*ON_ANY_DEVICE, "host_overhead", "shape_power"),
 }
 MOST_TIMED = 12  # of a case's offers: the most promising, and as many others
 

@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import peers, pipelines
-from benchmarks.cases import OURS, Result
+from benchmarks.cases import OURS, UNTIMED, Result
 from benchmarks.suites import Target
 from seqweave.integrations.versions import TESTED
 from seqweave_ops.backend import transport_name
@@ -55,6 +55,7 @@ def table(result: Result) -> str:
     compute, wire = result.compute.median, result.ulysses_wire.median
     link = f"loopback limited to {result.rate / 1e6:,.0f} Mbit/s" if result.rate else "link as is"
     rows = result.contenders | {"compute alone": result.compute, "least wire alone": result.wire}
+    rows |= {UNTIMED: result.untimed} if result.untimed else {}
     if result.least_bytes < result.ulysses_bytes:
         rows["Ulysses' wire alone"] = result.ulysses_wire
     rows |= {"both at once": result.both} if result.both else {}

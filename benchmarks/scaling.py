@@ -57,7 +57,7 @@ def over_compute(case: Case, ranks: int, far_link: float | None) -> tuple[Pipeli
         estimate, passes = cost.Estimate(problem, pipeline, machine, setting), (False, True)
         return sum(estimate.of_pass(x).seconds for x in passes[: 1 + setting.training]) / compute
 
-    chosen = search.finalists(problem, machine, setting)[0]
+    chosen = search.finalists(problem, machine, setting)[0].pipeline
     return chosen, [ratio(chosen), ratio(Pipeline()), min(map(ratio, _rings(ranks)))]
 
 

@@ -89,8 +89,9 @@ def _sweep_targets(results: Sequence[Result]) -> Iterator[Target]:
         ratios = []
         for result in results:
             times = {name: timing.median for name, timing in result.contenders.items()}
+            times[UNTIMED] = (result.untimed or result.contenders[OURS]).median
             if best := min(filter(rivals.__contains__, times), key=times.get, default=None):
-                ratios.append((times.get(ours, times[OURS]) / times[best], f"{best} on {result}"))
+                ratios.append((times[ours] / times[best], f"{best} on {result}"))
         if ratios:
             yield Target(
                 f"{ours}: median over {what}", statistics.median(x for x, _ in ratios), 1.05

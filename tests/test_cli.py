@@ -47,7 +47,7 @@ def _measure_with_a_fault(group, fault):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(seqweave, "attention", faulty)
-        return check.report(group, torch.device("cpu"), with_speed=True)
+        return check.values.report(group, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("fault", ["gradient", "nan"])
@@ -61,7 +61,7 @@ def test_check_fails_when_one_rank_is_wrong(ranks, monkeypatch, capsys, fault):
 def _speed(group, ring):
     patches = {"LONGEST_CALL": 0.004} | ({} if ring is None else {"_ring": ring})
     with mock.patch.multiple(speed, **patches), fresh_group() as own:
-        return list(speed.report(own, torch.device("cpu")))
+        return speed.report(own, torch.device("cpu"))
 
 
 def _wrong_ring(group, causal):

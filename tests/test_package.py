@@ -68,7 +68,7 @@ def _private_torch_names(sources):
 
 def test_private_torch_names_stay_in_their_modules():
     users = {path.stem for path in SOURCES if _private_torch_names([path])}
-    assert users == {"torch_private", "sdpa", "compiling", "launcher"}
+    assert users == {"torch_private", "sdpa", "compiling", "launcher", "ring"}
 
 
 def test_torch_still_has_each_private_name():
@@ -103,4 +103,5 @@ def test_the_model_libraries_still_have_each_private_attribute():
                 text = path.read_text(errors="replace")
                 missing = {name for name in missing if name not in text}
     missing -= {"_checkpoint_internal", "_checkpoint_internal_hook"}  # from torch 2.16
-    assert missing - {*dir(torch.distributed.ProcessGroup), *dir(sys)} == set()
+    compiled = torch.distributed.ProcessGroup, torch.distributed.ProcessGroupGloo, sys
+    assert missing - {name for holder in compiled for name in dir(holder)} == set()

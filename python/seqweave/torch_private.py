@@ -63,6 +63,9 @@ flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors
 wrapper_subclass = Tensor._make_wrapper_subclass
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
+_NCCL: tuple[Any, ...] = tuple(  # None in a build for the CPU, and three from torch 2.16.
+    filter(None, (getattr(dist, f"ProcessGroupNCCL{kind}", None) for kind in ("", "2", "Lazy")))
+)
 _GROUP_NUMBERS = count()
 _FREE_KINDS: WeakKeyDictionary[ProcessGroup, list[str]] = WeakKeyDictionary()
 _ORDINARY = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
@@ -253,6 +256,7 @@ def backend_of(group: ProcessGroup, device: torch.device) -> Any:
 
 
 def collectives_issued(backend: Any) -> int:
+    """Raises a RuntimeError if the backend does not count them."""
     return int(backend._get_sequence_number_for_group())
 
 
@@ -280,24 +284,31 @@ def gloo_backend(store: Store, rank: int, size: int, device: Any, timeout: timed
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
-def is_nccl(backend: Any) -> bool:
-    kinds = "ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"  # two from torch 2.16
-    return isinstance(backend, tuple(getattr(dist, x) for x in kinds if hasattr(dist, x)))
+def nccl_of(group: ProcessGroup) -> Any:
+    """Its NCCL backend, also behind the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL. Or None."""
+    cuda = torch.device("cuda")
+    backend = backend_of(group, cuda) if cuda in devices_of(group) else None
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if isinstance(backend, _NCCL) else None
 
 
-def nccl_backend(like: Any, store: Store, rank: int, size: int, multiprocessors: int) -> Any:
+def nccl_backend(
+    like: Any, store: Store, rank: int, size: int, device: torch.device, multiprocessors: int
+) -> Any:
     """On a high-priority stream."""
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options.config.max_ctas, options._timeout = multiprocessors, like.options._timeout
     options.group_name = f"seqweave/{like.options.group_name}/{size}"
-    return type(like)(store, rank, size, options)
+    if isinstance(like, _NCCL[1:]):  # These are for one device, which they would else guess.
+        return _NCCL[1](store, rank, size, options, device)
+    return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 def unlisted_group(store: Store, rank: int, size: int, backends: dict[str, Any]) -> ProcessGroup:
     """`backends` are by device type. Custom ops find the group by its name while it lives."""
     group, kinds = ProcessGroup(store, rank, size), ProcessGroup.BackendType
     for device, backend in backends.items():
-        kind = kinds.NCCL if is_nccl(backend) else kinds.GLOO
+        kind = kinds.NCCL if isinstance(backend, _NCCL) else kinds.GLOO
         group._register_backend(torch.device(device), kind, backend)
         group._set_default_backend(kind)
     group._set_group_name(distributed_c10d.GroupName(f"seqweave/{next(_GROUP_NUMBERS)}"))

@@ -15,6 +15,7 @@ from seqweave.attention import probe, trials
 from seqweave.attention.contests import contests_of
 from seqweave.check.ulysses import sdpa
 from seqweave.plan.machine import TYPICAL_CPU, TYPICAL_GPU
+from seqweave.ranks import agreement, failures
 from test_failures import outcome, quick_watcher
 
 REPEATS = 3
@@ -71,7 +72,7 @@ def compiled(function):
 def once_it_has_repeated(world, device, wrap):
     with where_the_last_finalist_wins(device) as (group, timings):
         call = Call(group, device, wrap)
-        first, *_, last = call.explain().call.recipe.finalists
+        (first, _), *_, (last, _) = call.explain().call.recipe.finalists
         seen = []
         for _ in range(REPEATS + 3):
             call.step()
@@ -161,6 +162,38 @@ def with_failures(world):
 
 def test_failures_leave_the_ranks_on_one_plan(ranks):
     ranks(2).run(with_failures)
+
+
+@quick_watcher
+def interrupted_after_the_last_round(world):
+    def confirm(group, point):
+        agreement.confirm(group, point)
+        if group.rank() and point == "the end of timing plans":
+            raise KeyboardInterrupt
+
+    with where_the_last_finalist_wins() as (group, _):
+        call = Call(group)
+        for _ in range(REPEATS):
+            call.step()
+        with mock.patch.object(failures, "confirm", confirm):
+            assert outcome(call.step)[0] is (KeyboardInterrupt if group.rank() else sw.PeerError)
+        outcome(sw.all_reduce, torch.ones(1), group)  # This may tell of the interrupt.
+        for _ in range(REPEATS + 2):
+            call.step()
+        return call.explain().pipeline
+
+
+def test_an_interrupt_at_a_trials_end_leaves_one_winner(throwaway_ranks):
+    assert len(set(throwaway_ranks(2, group_timeout=10).run(interrupted_after_the_last_round))) == 1
+
+
+def with_threads_of_its_own(group):
+    torch.set_num_threads(1 + group.rank())
+    return probe.machine_of(group, torch.device("cpu"), torch.float32, repeatable=False)
+
+
+def test_unlike_ranks_measure_one_machine(throwaway_ranks):
+    assert len(set(throwaway_ranks(2).run(with_threads_of_its_own))) == 1
 
 
 def with_a_late_rank(group):

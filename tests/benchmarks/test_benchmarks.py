@@ -280,8 +280,9 @@ def test_sweep_is_seeded_and_reports_its_worst_case():
         return Result(case, "forward", 1, 1, None, limit, limit, limit, times, {})
 
     results = [result(cases[0], seqweave=1.0), result(cases[1], seqweave=1.2, yunchang=1.2)]
-    fixed, peer = suites.suites(2, cases)["sweep"].targets(results)
-    assert (fixed.value, fixed.met, peer.value, peer.met) == (1.2, False, 1.0, True)
+    median, fixed, _, peer, *_ = suites.suites(2, cases)["sweep"].targets(results)
+    assert (median.value, fixed.value, fixed.met) == (1.1, 1.2, False)
+    assert (peer.value, peer.met) == (1.0, True)
     assert str(cases[1]) in fixed.name
 
 

@@ -25,7 +25,7 @@ INFERENCE, TRAINING = (cost.Setting(2, 2, training) for training in (False, True
 
 
 def choose(*arguments):
-    return search.finalists(*arguments)[0]
+    return search.finalists(*arguments)[0].pipeline
 
 
 def problem(ranks, tokens, heads, kv_heads=None, width=64, order=None, **pattern):

@@ -65,21 +65,34 @@ def test_a_failure_while_the_others_are_blocked_in_a_start(throwaway_ranks, devi
 
 
 def named_differently(world):
-    """Before torch 2.14, a split names its group by how many each rank is in."""
-    rank, size = world.rank(), world.size()
-    dist.new_group([0])
-    apart = dist.PrefixStore(f"a name of rank {rank}", world.get_group_store())
-    groups = [dist.ProcessGroup(apart, rank, size) for _ in range(2)]
-    for group in groups:
-        cpu = torch.device("cpu")
+    """Before torch 2.14, a split's name is a hash of how many groups the rank is in."""
+    rank, size, cpu = world.rank(), world.size(), torch.device("cpu")
+    groups = []
+    for number in range(2):
+        name = f"{size * number + rank:040x}"
+        group = dist.ProcessGroup(dist.PrefixStore(name, world.get_group_store()), rank, size)
         group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, world._get_backend(cpu))
+        group._set_group_name(name)
         distributed_c10d._world.pg_group_ranks[group] = {n: n for n in range(size)}
+        groups.append(group)
     return [agree(group, "op", {}, [number]) for number, group in enumerate(groups)]
 
 
 def test_a_group_whose_name_differs_between_ranks(throwaway_ranks):
     expected = [[(0,)] * 2, [(1,)] * 2]
     assert throwaway_ranks(2, group_timeout=10).run(named_differently) == [expected] * 2
+
+
+def beside_a_group_that_ends_unevenly(world):
+    older, group = dist.new_group(), dist.new_group()
+    if world.rank():
+        dist.destroy_process_group(older)
+    return agree(group, "op", {}, [world.rank()])
+
+
+def test_other_groups_have_no_bearing_on_the_meeting(throwaway_ranks):
+    found = throwaway_ranks(2, group_timeout=10).run(beside_a_group_that_ends_unevenly)
+    assert found == [[(0,), (1,)]] * 2
 
 
 def guidance_on_some_ranks(world, device):

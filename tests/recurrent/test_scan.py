@@ -250,6 +250,21 @@ def test_mamba1_keeps_documents_apart_whatever_its_decay(ranks):
     ranks(3).run(_channels_that_never_forget)
 
 
+def _narrower_states(group):
+    def kernel(*args, **kwargs):
+        out, state = delta_kernel(*args, **kwargs)
+        return out, state.float()
+
+    recurrence, inputs = partial(sw.recurrent.delta_rule, kernel), case("delta_rule")[1]
+    out = sw.scan(recurrence, [sw.shard(x, 1, group) for x in inputs], group)
+    expected = sw.shard(one_process(recurrence, inputs, None), 1, group)
+    torch.testing.assert_close(out, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_kernel_whose_states_are_narrower_than_its_inputs(ranks):
+    ranks(3).run(_narrower_states)
+
+
 def _other_derivatives(group):
     for name in "moving_average", "delta_rule", "mamba1":
         recurrence, inputs, _ = case(name)
@@ -260,14 +275,11 @@ def _other_derivatives(group):
             again = torch.autograd.grad(sum(x.square().sum() for x in grads), inputs)
             found.append([sw.all_reduce(x, peers) for x in again])
         torch.testing.assert_close(*found)
-    inputs = [x.detach() for x in case("moving_average")[1]]
-    with forward_ad.dual_level():
-        duals = [forward_ad.make_dual(x, x.cos()) for x in inputs]
-        out = sw.scan(moving_average, [sw.shard(x, 1, group) for x in duals], group)
-        expected = sw.shard(
-            forward_ad.unpack_dual(sw.scan(moving_average, duals, None))[1], 1, group
-        )
-        torch.testing.assert_close(forward_ad.unpack_dual(out)[1], expected)
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x.detach(), x.detach().cos()) for x in inputs]
+            out = sw.scan(recurrence, [sw.shard(x, 1, group) for x in duals], group)
+            expected = forward_ad.unpack_dual(sw.scan(recurrence, duals, None)).tangent
+            torch.testing.assert_close(forward_ad.unpack_dual(out)[1], sw.shard(expected, 1, group))
 
 
 def test_second_and_forward_derivatives(ranks):

@@ -40,7 +40,7 @@ def lone_rank(rank=3, size=8):
     install()
     # These would have a thread of torch's poll the store.
     quiet = {"TORCH_NCCL_ENABLE_MONITORING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-    with mock.patch.dict(os.environ, quiet), echoing_headers():
+    with mock.patch.dict(os.environ, quiet, LOCAL_RANK="0"), echoing_headers():
         store = _Store()
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
         try:

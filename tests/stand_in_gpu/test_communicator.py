@@ -1,5 +1,6 @@
 """The NCCL communicator that seqweave makes beside the caller's."""
 
+import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -66,3 +67,12 @@ def test_the_probe_reads_the_devices_clock_and_waits_only_at_its_end():
             probe.machine_of(group, torch.device("cuda", 0), torch.bfloat16, repeatable=False)
     kinds = [call.kind for call in trace]
     assert "send" in kinds and "send" not in kinds[kinds.index("sync") :]
+
+
+def test_it_is_on_the_ranks_own_gpu():
+    """torch 2.16's backend would take the group's rank for the GPU's number."""
+    with lone_rank(rank=5), torch.cuda.device(5), mock.patch.dict(os.environ, LOCAL_RANK="5"):
+        group = dist.new_group([4, 5, 6, 7])
+        with record() as trace:
+            sw.all_reduce(torch.ones(1, device="cuda"), group, check=False)
+    assert trace.of("collective")[-1].has_priority

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .backend import use_triton
 
@@ -31,12 +32,22 @@ class Terms(NamedTuple):
 
 def written(A: Tensor, time: Tensor, amount: Tensor, mix: Tensor) -> Tensor:
     """The state that these tokens leave, `time` after each."""
-    return _Derivative.apply("state", A, time, amount, mix, None)
+    return _derivative("state", Terms(A, time, amount, mix, None))
 
 
 def read(A: Tensor, time: Tensor, mix: Tensor, state: Tensor) -> Tensor:
     """What each token reads of a state from `time` before."""
-    return _Derivative.apply("amount", A, time, None, mix, state)
+    return _derivative("amount", Terms(A, time, None, mix, state))
+
+
+def _derivative(absent: str, terms: Terms) -> Tensor:
+    if any(x is not None and unpack_dual(x).tangent is not None for x in terms):
+        return getattr(derivatives_torch(terms, _only(absent)), absent)  # Forward mode follows it.
+    return _Derivative.apply(absent, *terms)
+
+
+def _only(absent: str) -> Terms:
+    return Terms(*(name == absent for name in Terms._fields))
 
 
 class _Derivative(torch.autograd.Function):
@@ -46,9 +57,7 @@ class _Derivative(torch.autograd.Function):
     def forward(ctx: Any, absent: str, *terms: Tensor | None) -> Tensor:
         ctx.absent = absent
         ctx.save_for_backward(*terms)
-        wanted = Terms(*(name == absent for name in Terms._fields))
-        result: Tensor = getattr(derivatives(Terms(*terms), wanted), absent)
-        return result
+        return getattr(derivatives(Terms(*terms), _only(absent)), absent)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -78,7 +78,7 @@ class Recipe(NamedTuple):
     checks: bool
     eps: float  # of the qk_transform, whose tensors are among the inputs
     interleaved: bool
-    finalists: tuple[Pipeline, ...]
+    finalists: tuple[search.Finalist, ...]
     shape: str  # under which all ranks count the call, if its finalists may be timed
 
     def following(self, pipeline: Pipeline) -> "Recipe":
@@ -160,7 +160,7 @@ def prepare(
         planned = known.planned = surroundings, *made
     _, recipe, default = planned
     if group is not None and recipe.shape:
-        winner = contests_of(group).winners.get(recipe.shape, recipe.finalists[0])
+        winner = contests_of(group).winners.get(recipe.shape, recipe.finalists[0].pipeline)
         if winner is not recipe.plan.pipeline and winner != recipe.plan.pipeline:
             recipe = recipe.following(winner)
             known.planned = surroundings, recipe, default
@@ -233,7 +233,7 @@ def _plan(
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     recipe = Recipe(
-        cached_plan(problem, finalists[0], rank, native),
+        cached_plan(problem, finalists[0].pipeline, rank, native),
         setting,
         named is not None,
         repeatable,
@@ -330,13 +330,13 @@ def _finalists(
     problem: Problem,
     setting: cost.Setting,
     machine: Machine | None,
-) -> tuple[Pipeline, ...]:
+) -> tuple[search.Finalist, ...]:
     if isinstance(chunks, str):
         assert machine is not None
         return search.finalists(problem, machine, setting)
     fixed = search.fixed_depth(chunks, problem, setting) if isinstance(chunks, int) else chunks
     first, keep = fixed.first * setting.may_cut_keys, fixed.keep and setting.keeps
-    return (replace(fixed, first=first, keep=keep),)
+    return (search.Finalist(replace(fixed, first=first, keep=keep)),)
 
 
 def _sharded_lengths(inputs: Inputs[Tensor, Tensor | None], options: Options, rank: int) -> Counts:

@@ -84,10 +84,11 @@ def _measure(
 ) -> Machine:
     """Every rate is rounded, so that the next run is likely to plan as this one does."""
     if device.type == "cpu":
-        lanes = torch.get_num_threads()
+        lanes = min(share(group, torch.get_num_threads()))
         shape, nbytes = (1, lanes, 1536, 64), 2**20
     else:
-        lanes = torch.get_device_module(device).get_device_properties(device).multi_processor_count
+        properties = torch.get_device_module(device).get_device_properties(device)
+        lanes = min(share(group, properties.multi_processor_count))
         shape, nbytes = (1, 32, 4096, 128) if dtype.itemsize == 2 else (1, 4, 2048, 128), 2**26
     q = torch.full(shape, 0.1, dtype=dtype, device=device)
 
@@ -103,7 +104,7 @@ def _measure(
     *timed, latency = seconds_of([*kernels, *exchanges, lambda: None], group, device)
     best, second, near, near_solo, far, far_solo = (max(x - latency, x / 2) for x in timed)
     flops = 4 * q.numel() * shape[2] / min(best, second)
-    even_flops, lanes = _rounded(flops, 2), min(share(group, lanes))
+    even_flops = _rounded(flops, 2)
     has_near = len(set(hosts)) < len(hosts)
     return typical._replace(
         flops=even_flops,

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from seqweave.plan.problem import Pipeline
 from seqweave.plan.search import TIE
 from seqweave.ranks.agreement import confirm
 from seqweave.ranks.failures import guard
+from seqweave.ranks.peers import peers_of
 
 Tensors = Inputs[Tensor, Tensor | None]
 
@@ -30,16 +32,20 @@ def prepare_to_run(
     contests = contests_of(group)
     if not contests.is_due(recipe.shape, group, recipe.setting.training):
         return call
-    winner = recipe.finalists[0]
-    # The call itself may fit where a rival does not.
-    with suppress(torch.OutOfMemoryError), guard(group, "timing plans"), torch.no_grad():
-        confirm(group, "timing plans")
-        runs = [partial(_run, call, pipeline, inputs) for pipeline in recipe.finalists]
-        seconds = seconds_of(runs, group, recipe.device)
-        seconds[0] /= TIE
-        winner = recipe.finalists[seconds.index(min(seconds))]
-    contests.winners[recipe.shape] = winner
-    return call._replace(recipe=recipe.following(winner))
+    (pipelines, prices), peers = zip(*recipe.finalists, strict=True), peers_of(group)
+    recoveries = peers.recoveries
+    try:
+        # The call itself may fit where a rival does not.
+        with suppress(torch.OutOfMemoryError), guard(group, "timing plans"), torch.no_grad():
+            confirm(group, "timing plans")
+            runs = [partial(_run, call, pipeline, inputs) for pipeline in pipelines]
+            scores = list(map(mul, seconds_of(runs, group, recipe.device), prices))
+            best = 0 if scores[0] <= TIE * min(scores) else scores.index(min(scores))
+            contests.winners[recipe.shape] = pipelines[best]  # before the guard's last round
+    finally:
+        if peers.recoveries != recoveries:  # Some ranks may have got that far, and others not.
+            contests.winners.pop(recipe.shape, None)
+    return call._replace(recipe=recipe.following(contests.winners.get(recipe.shape, pipelines[0])))
 
 
 def _run(call: PlannedCall, pipeline: Pipeline, inputs: Tensors) -> None:

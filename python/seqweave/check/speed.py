@@ -1,7 +1,7 @@
 """Times the default beside plain Ulysses and torch's ring, on the shapes of real models."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, cycle, takewhile
 from typing import Any, NamedTuple
@@ -58,18 +58,22 @@ SHAPES = (
 )
 
 
-def report(group: ProcessGroup, device: torch.device) -> Iterator[str]:
+def report(group: ProcessGroup, device: torch.device) -> list[str]:
+    if group.size() == 1:
+        raise ValueError("--speed needs at least 2 ranks")
     is_cpu = device.type == "cpu"
     dtype = torch.float32 if is_cpu else torch.bfloat16
     machine = machine_of(group, device, dtype, repeatable=False)
     contests_of(group).repeats = 0  # as in a long run
     hardware = f"{platform.machine()} CPU" if is_cpu else torch.cuda.get_device_name(device)
-    yield f"{group.size()} ranks on {len(set(machine.hosts)) or 1} machine(s): {hardware}, {dtype}"
-    yield machine.described()
-    yield ""
-    yield f"{'ms a call':20}{'tokens':>8}{''.join(f'{name:>10}' for name in _NAMES)}  plan"
-    for shape in SHAPES:
-        yield _row(shape.fitted(machine, group.size(), dtype.itemsize), group, device, dtype)
+    shapes = (shape.fitted(machine, group.size(), dtype.itemsize) for shape in SHAPES)
+    return [
+        f"{group.size()} ranks on {len(set(machine.hosts)) or 1} machine(s): {hardware}, {dtype}",
+        machine.described(),
+        "",
+        f"{'ms a call':20}{'tokens':>8}{''.join(f'{name:>10}' for name in _NAMES)}  plan",
+        *(_row(shape, group, device, dtype) for shape in shapes),
+    ]
 
 
 def _row(shape: Shape, group: ProcessGroup, device: torch.device, dtype: torch.dtype) -> str:
@@ -121,6 +125,6 @@ def _fault(
         pairs = zip(step(), expected, strict=True)
         errors = [(a - b).float().norm() / b.float().norm() for a, b in pairs]
         fault = None if all(error < 0.05 for error in errors) else "differs"
-    except (ImportError, AttributeError, TypeError, torch.OutOfMemoryError):
+    except Exception:  # torch may change its ring, and the other figures still count.
         fault = "fails"
     return next(filter(None, share(group, fault)), None)

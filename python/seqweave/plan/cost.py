@@ -7,7 +7,6 @@ from seqweave.plan.bands import Native, strip_rows
 from seqweave.plan.footprint import Flow, Footprint, footprint, own_keys_share
 from seqweave.plan.machine import Machine
 from seqweave.plan.packs import FEW
-from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
 
 BACKWARD_WORK = 2.5  # five matrix products against forward's two
@@ -66,7 +65,8 @@ class Estimate:
         if pipeline.balance:  # A loan comes in its share of the chunks, between the rank's own.
             pieces = max(1, depth * counted.lent_work)
             arrival, leaving = (q + kv) / pieces, out / pieces
-            early, late = at_home / 2 * (1 if self._first else own_keys), at_home / 2
+            late = at_home / 2 * (self._head_chunks > 1)
+            early = (at_home - late) * (own_keys if self._first or own_keys == 1 else 0)
         exposed = max(0, arrival - early) + max(0, leaving - late)
         # A slow link idles once all is in, unless it has a backlog of outputs.
         tail = compute / (depth if q else self._key_depth)
@@ -113,9 +113,10 @@ class Estimate:
             return 0.0
         if pattern.low is not None or pattern.stripe_count > FEW:
             return 1.0
+        # A chunk that arrives in parts has three more shapes, and one that leaves in parts two.
         shapes = self._counted.pieces + 3 * bool(self._first) + 2 * bool(self._last)
         shapes *= self._cuts() * (not self.pipeline.strip)
-        return max(0, 1 - (CUDNN_SHAPES / max(1, shapes)) ** 0.5)
+        return max(0, 1 - (CUDNN_SHAPES / max(1, shapes)) ** self._machine.shape_power)
 
     def _cuts(self) -> int:
         """The kernel calls for one causal chunk, whose rows and keys may not be one square."""
@@ -136,7 +137,8 @@ class Estimate:
         merged = 1 if cuts > 1 else self._first / depth
         moved = sum(flow.mean for flow in (*counted.near, *counted.far))
         copied = (2 * moved + counted.out) * self._setting.item_bytes
-        copied += 12 * counted.out * merged * min(1, 4 * (1 - own_keys_share(self._problem)))
+        # A merge passes three times over fp32. Its rows have about half their keys on other ranks.
+        copied += 3 * 4 * counted.out * merged * min(1, 2 * (1 - own_keys_share(self._problem)))
         seconds = calls * machine.call_overhead + messages * machine.message_overhead
         seconds += copied / machine.copy + moved * self._setting.wire_bytes * machine.byte_overhead
         return seconds, 1 + calls * (1 + merged) + messages
@@ -144,7 +146,7 @@ class Estimate:
 
 def _further_calls(problem: Problem, counted: Footprint, native: Native) -> float:
     """For a chunk, where documents, blocks or a window take many."""
-    pattern: Pattern = problem.pattern
+    pattern = problem.pattern
     if pattern.low is not None and not native.windows:
         width = (pattern.keys if pattern.high is None else pattern.high) - pattern.low
         return counted.rows / strip_rows(width)

@@ -18,6 +18,7 @@ class Machine(NamedTuple):
     byte_overhead: float  # and to each byte that a rank receives
     host_overhead: float  # for a call, a merge or a message. A GPU hides it while it has work.
     edge_keys: float  # computed in vain by each row that has a diagonal edge
+    shape_power: float  # of the share of a plan's shapes that cuDNN gets, to give that of its work
     # Chosen.
     lane_rows: int | None  # query rows that one lane takes at a time; None is a whole head
     long_shard: int  # tokens a rank, from which memory comes first
@@ -46,6 +47,7 @@ TYPICAL_CPU = Machine(
     byte_overhead=5.5e-10,
     host_overhead=0.0,
     edge_keys=210,
+    shape_power=0.5,
     lane_rows=None,
     long_shard=2**15,
     slab_rows=2**13,
@@ -63,6 +65,7 @@ TYPICAL_GPU = Machine(  # An H100, but for the links and the messages, which are
     byte_overhead=5e-13,
     host_overhead=1.3e-4,
     edge_keys=64,
+    shape_power=0.5,
     lane_rows=128,
     long_shard=2**16,
     slab_rows=2**17,  # about 8 waves of blocks

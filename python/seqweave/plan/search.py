@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from math import ceil
+from typing import NamedTuple
 
 from seqweave.plan.cost import Estimate, Setting
 from seqweave.plan.footprint import MEMORY_LIMIT, footprint, kept_limit, key_scratch, keys_read
@@ -32,35 +34,48 @@ TIE = 1.01  # Within this, the earlier on the menu wins, and not the noise in th
 FINALISTS, FINALIST_TIME = 5, 1.3  # how many, and at most how many times as slow as the first
 
 
+class Finalist(NamedTuple):
+    pipeline: Pipeline
+    price: float = 1.0  # of each second that it takes
+
+
 @lru_cache(maxsize=16)
-def finalists(problem: Problem, machine: Machine, setting: Setting) -> tuple[Pipeline, ...]:
+def finalists(problem: Problem, machine: Machine, setting: Setting) -> tuple[Finalist, ...]:
     """The choice, and then the others that are worth timing."""
     if problem.ranks == 1 or not problem.batch or not problem.pattern.area:
-        return (Pipeline(keep=setting.keeps),)
+        return (Finalist(Pipeline(keep=setting.keeps)),)
     is_long = max(*problem.queries.sizes, *problem.keys.sizes) >= machine.long_shard
     menu = _in_strips if is_long and setting.may_cut_rows else offers
-    estimates = [Estimate(problem, x, machine, setting) for x in menu(problem, machine, setting)]
+    scores = dict(_scored(problem, machine, setting, menu(problem, machine, setting)))
+    least = min(scores.values())
+    first = next(x for x, score in scores.items() if score <= TIE * least)
+    close = [x for x, score in scores.items() if score <= FINALIST_TIME * least and menu is offers]
+    # The estimate errs alike for like plans, so each from one division counts a tenth slower.
+    turns: Counter[Division] = Counter()
+    order = {}
+    for finalist in dict.fromkeys([first, *sorted(close, key=scores.__getitem__)]):
+        division = finalist.pipeline.division._replace(share_heads=False)
+        order[finalist] = scores[finalist] * (1 + turns[division] / 10)
+        turns[division] += 1
+    return first, *sorted([*order][1:], key=order.__getitem__)[: FINALISTS - 1]
+
+
+def _scored(
+    problem: Problem, machine: Machine, setting: Setting, menu: Iterator[Pipeline]
+) -> Iterator[tuple[Finalist, float]]:
+    """Those that fit into memory. With gradients, `offers` has limited what is kept."""
+    estimates = [Estimate(problem, pipeline, machine, setting) for pipeline in menu]
     result = problem.queries.total / problem.ranks * problem.batch * problem.heads
     result *= problem.widths[2]
-    by_heads = Pipeline(keep=setting.keeps), Pipeline(share_heads=True, keep=setting.keeps)
+    by_heads = Pipeline(), Pipeline(share_heads=True)
     serial = max((x.elements_in_flight() for x in estimates if x.pipeline in by_heads), default=0)
-    scores, memory = {}, {}
     for estimate in estimates:
-        passes = [estimate.of_pass(backward) for backward in (False, True)[: 1 + setting.training]]
-        score = sum(x.seconds + WIRE_PRICE * x.wire for x in passes)
-        held = 0 if setting.training or menu is _in_strips else estimate.elements_in_flight()
+        held = estimate.elements_in_flight() if serial and not setting.training else 0
         if held + result <= MEMORY_LIMIT * (serial + result):
-            scores[estimate.pipeline] = score * (MEMORY_PRICE if held > serial / 2 else 1)
-            memory[estimate.pipeline] = held + result
-    first = next(x for x, score in scores.items() if score <= TIE * min(scores.values()))
-    found, divisions = [first], Counter([first.division])
-    for rival in sorted(scores, key=scores.__getitem__) if menu is offers else ():
-        is_close = scores[rival] <= FINALIST_TIME * scores[first]
-        is_new = rival != first and divisions[rival.division] < 2
-        if is_close and is_new and memory[rival] <= 2 * memory[first]:
-            found.append(rival)
-            divisions[rival.division] += 1
-    return tuple(found[:FINALISTS])
+            price = MEMORY_PRICE if held > serial / 2 else 1.0
+            passes = map(estimate.of_pass, (False, True)[: 1 + setting.training])
+            seconds = sum(x.seconds + WIRE_PRICE * x.wire for x in passes)
+            yield Finalist(estimate.pipeline, price), price * seconds
 
 
 def offers(problem: Problem, machine: Machine, setting: Setting) -> Iterator[Pipeline]:
@@ -119,10 +134,8 @@ def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
         plain = Division(groups, share_heads=problem.heads % (ranks // groups) != 0)
         options = [plain]
         if footprint(problem, plain).work > even_work:
-            # With few heads a rank, whole ones are too coarse a loan.
-            is_coarse = plain.share_heads or problem.heads * groups < 12 * ranks
-            options += [Division(groups, is_coarse, balance) for balance in BALANCES]
-            options.append(Division(groups, True, 1.0))
+            loans = product(sorted({plain.share_heads, True}), BALANCES)
+            options += [Division(groups, *loan) for loan in loans]
         yield from reversed({footprint(problem, x): x for x in reversed(options)}.values())
 
 

@@ -7,6 +7,7 @@ it too, on scratch buffers, and then all have made the same calls on the group.
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -39,12 +40,15 @@ class Ledger:
     def __init__(
         self, group_backend: Any, device: torch.device, carrier: ProcessGroup | None = None
     ) -> None:
-        """With no backend, it counts what it is told of. `carrier` starts them, or the caller's."""
+        """`carrier` is the group on which they start, unless that is the caller's."""
         self.backend = group_backend
         self.device = device
         self.starting: int | None = None  # the count before a start that has not returned
         self._carrier = carrier
-        self._noted = 0
+        self._noted = 0  # in place of the backend's count, where it keeps none
+        self._counts = False
+        with suppress(RuntimeError):
+            self._counts = group_backend is not None and collectives_issued(group_backend) >= 0
         self._entries: deque[tuple[int, Entry]] = deque(maxlen=_MOST_ENTRIES)
         self._origin = 0
 
@@ -96,7 +100,7 @@ class Ledger:
         return self._issued() - self._origin
 
     def _issued(self) -> int:
-        return self._noted if self.backend is None else collectives_issued(self.backend)
+        return collectives_issued(self.backend) if self._counts else self._noted
 
     def _scratch(self, nbytes: int) -> Tensor | None:
         try:

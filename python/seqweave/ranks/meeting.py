@@ -3,9 +3,9 @@
 Nothing here involves a rank outside the group, as `dist.new_group` would.
 """
 
-import hashlib
 import json
 import os
+import re
 import socket
 import uuid
 from contextlib import suppress
@@ -19,28 +19,36 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from seqweave.torch_private import default_store, gloo_backend, known_groups
+from seqweave.torch_private import (
+    default_store,
+    devices_of,
+    gloo_backend,
+    known_groups,
+    without_dispatch_modes,
+)
 
-# Of groups that torch does not list: their global ranks, and what tells them from their like.
-UNLISTED: WeakKeyDictionary[ProcessGroup, tuple[list[int], int]] = WeakKeyDictionary()
+# Of groups that torch does not list: their ranks' numbers in the default group.
+UNLISTED: WeakKeyDictionary[ProcessGroup, list[int]] = WeakKeyDictionary()
+_STORES: WeakKeyDictionary[ProcessGroup, Store] = WeakKeyDictionary()
+_HASHED_NAME = re.compile("[0-9a-f]{40}")
 
 
 def members_of(group: ProcessGroup) -> list[int]:
     """Its ranks' numbers in the default group. Collective where another framework made it."""
-    return _identity(group)[0]
+    if group in known_groups():
+        return list(known_groups()[group])
+    if group not in UNLISTED:
+        UNLISTED[group] = _gathered(
+            group, dist.get_rank() if dist.is_initialized() else group.rank()
+        )
+    return UNLISTED[group]
 
 
 def store_of(group: ProcessGroup, purpose: str) -> Store:
     """An empty store, which the group's other ranks get from the same call."""
-    if group not in known_groups() and (own := _own_store(group)) is not None:
-        return fresh_store(own, purpose, group.rank())
-    # The group's own store goes by its name, on which ranks differ after an uneven `new_group`.
-    return store_among(*_identity(group), purpose)
-
-
-def store_among(members: list[int], number: int, purpose: str) -> Store:
-    name = hashlib.sha256(repr((members, number)).encode()).hexdigest()[:20]
-    return fresh_store(default_store(), f"{name}/{purpose}", dist.get_rank())
+    if group not in _STORES:
+        _STORES[group] = _common_store(group)
+    return fresh_store(_STORES[group], purpose, group.rank())
 
 
 def fresh_store(store: Store, name: str, rank: int) -> Store:
@@ -50,36 +58,40 @@ def fresh_store(store: Store, name: str, rank: int) -> Store:
 
 
 def device_of(group: ProcessGroup) -> torch.device:
-    """For a group that lists no backend."""
+    """One that the group serves, also if it lists no backend."""
+    if devices := devices_of(group):
+        return min(devices, key=lambda device: device.type != "cpu")
     device = None if "gloo" in group.name() else torch.accelerator.current_accelerator(True)
     return device or torch.device("cpu")
 
 
-def _identity(group: ProcessGroup) -> tuple[list[int], int]:
-    listed = known_groups()
-    if group in listed:
-        alike = [other for other, ranks in listed.items() if ranks == listed[group]]
-        return list(listed[group]), alike.index(group)
-    if group not in UNLISTED:
-        UNLISTED[group] = _ask_members(group)
-    return UNLISTED[group]
-
-
-def _own_store(group: ProcessGroup) -> Store | None:
-    return group.get_group_store() if type(group) is ProcessGroup else None
-
-
-def _ask_members(group: ProcessGroup) -> tuple[list[int], int]:
-    if not dist.is_initialized():
+def _common_store(group: ProcessGroup) -> Store:
+    """A group's own store goes by its name, which torch before 2.14 may hash differently on each
+    rank. Then, and where it has no store, the first rank draws a name."""
+    own = group.get_group_store() if type(group) is ProcessGroup else None
+    if own is not None and not (
+        group in known_groups() and _HASHED_NAME.fullmatch(group.group_name)
+    ):
+        return own
+    if own is None and not dist.is_initialized():
         raise ValueError(
             f"the ranks of a {type(group).__name__} meet in the default group's store: "
             "call torch.distributed.init_process_group first"
         )
-    own = torch.tensor([dist.get_rank(), uuid.uuid4().int >> 66], device=device_of(group))
-    everyones = [torch.empty_like(own) for _ in range(group.size())]
-    dist.all_gather(everyones, own, group)
-    members, numbers = torch.stack(everyones).T.tolist()
-    return members, numbers[0]
+    name = _gathered(group, uuid.uuid4().int >> 66)[0], *members_of(group)[:2]
+    return dist.PrefixStore(str(name), default_store() if own is None else _root_of(own))
+
+
+def _gathered(group: ProcessGroup, number: int) -> list[int]:
+    with without_dispatch_modes():
+        own = torch.tensor([number], device=group.bound_device_id or device_of(group))
+        everyones = [torch.empty_like(own) for _ in range(group.size())]
+        dist.all_gather(everyones, own, group)
+        return torch.cat(everyones).tolist()
+
+
+def _root_of(store: Store) -> Store:
+    return _root_of(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
 
 
 def connect_gloo(
@@ -118,9 +130,8 @@ def _machine() -> str:
 
 
 def _server_of(store: Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    root = _root_of(store)
+    return root.host if isinstance(root, dist.TCPStore) else None
 
 
 def _address_towards(host: str | None) -> str | None:

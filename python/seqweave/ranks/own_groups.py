@@ -17,10 +17,11 @@ from torch.distributed import ProcessGroup, Store
 from seqweave.ranks import meeting
 from seqweave.torch_private import (
     backend_of,
+    default_store,
     devices_of,
     end_with,
-    is_nccl,
     nccl_backend,
+    nccl_of,
     timeout_of,
     unlisted_group,
 )
@@ -28,21 +29,19 @@ from seqweave_ops import backend
 
 # That a transfer may use, and that a kernel which would hold them all leaves free.
 MULTIPROCESSORS = 16
-_CUDA = torch.device("cuda")
 _MADE: WeakSet[ProcessGroup] = WeakSet()
 
 
 def wants_communicator(group: ProcessGroup) -> bool:
     """Another framework's subclass does more in its collectives, so it keeps them."""
-    is_plain = type(group) is ProcessGroup and group not in _MADE
-    return is_plain and _CUDA in devices_of(group) and is_nccl(backend_of(group, _CUDA))
+    return type(group) is ProcessGroup and group not in _MADE and nccl_of(group) is not None
 
 
 def communicator_beside(group: ProcessGroup, device: torch.device) -> ProcessGroup:
     """Connected for each kind of collective, while memory is still free. Blocks until all come."""
     store, rank, size = meeting.store_of(group, "nccl"), group.rank(), group.size()
-    own = unlisted_group(store, rank, size, {"cuda": _nccl(group, store, rank, size)})
-    end_with(group, backend_of(own, _CUDA))
+    own = unlisted_group(store, rank, size, {"cuda": _nccl(group, store, rank, size, device)})
+    end_with(group, backend_of(own, device))
     for transfer in _each_kind(own, device):
         transfer.wait()
     return own
@@ -50,22 +49,25 @@ def communicator_beside(group: ProcessGroup, device: torch.device) -> ProcessGro
 
 def group_among(members: list[int], like: ProcessGroup) -> ProcessGroup:
     """Of these global ranks, which alone call this. It has `like`'s devices and lifetime."""
-    store = meeting.store_among(members, -1, "group")
     rank, size = members.index(dist.get_rank()), len(members)
+    store = meeting.fresh_store(default_store(), str(members), rank)
     gloo = meeting.connect_gloo(store, rank, size, timeout_of(like))[0]
-    backends = {device.type: gloo for device in devices_of(like)}
-    if wants_communicator(like):
-        backends["cuda"] = _nccl(like, store, rank, size)
+    backends = {x.type: gloo for x in devices_of(like) if backend_of(like, x).name() == "gloo"}
+    if nccl_of(like) is not None:
+        device = like.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+        backends["cuda"] = _nccl(like, store, rank, size, device)
         end_with(like, backends["cuda"])
+    if not backends:
+        raise ValueError("a mesh over only some of the ranks must be on gloo or NCCL")
     made = unlisted_group(store, rank, size, backends)
-    meeting.UNLISTED[made] = members, -1
+    meeting.UNLISTED[made] = members
     _MADE.add(made)
     return made
 
 
-def _nccl(like: ProcessGroup, store: Store, rank: int, size: int) -> Any:
-    theirs = backend_of(like, _CUDA)
-    return nccl_backend(theirs, dist.PrefixStore("cuda", store), rank, size, MULTIPROCESSORS)
+def _nccl(like: ProcessGroup, store: Store, rank: int, size: int, device: torch.device) -> Any:
+    store = dist.PrefixStore("cuda", store)
+    return nccl_backend(nccl_of(like), store, rank, size, device, MULTIPROCESSORS)
 
 
 def _each_kind(group: ProcessGroup, device: torch.device) -> Iterator[backend.Transfer]:

@@ -99,7 +99,7 @@ def delta_rule(
 
     if not continues:
         state = transition.new_zeros(()).expand(batch, heads, keys, values)
-    return Summary(state, transition, finish, is_matrix=True)
+    return Summary(state.to(exact), transition.to(exact), finish, is_matrix=True)
 
 
 @cache

@@ -193,17 +193,18 @@ def _kernels_and_documents(group):
     scan, calls = model.model.layers[0].linear_attn._kernel_funcs["chunk_gated_delta_rule"], []
     stock = partial(type(scan).forward, scan)
 
-    def ignoring(*args, **kwargs):
+    def ignoring(self, *args, **kwargs):
         return stock(*args, **kwargs | {"cu_seqlens": None})
 
-    def packing(q, k, v, g, beta, cu_seqlens=None, **kwargs):
+    def packing(self, q, k, v, g, beta, cu_seqlens=None, **kwargs):
         calls.append(cu_seqlens is not None)
         lengths = [q.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
         documents = zip(*(x.split(lengths, 1) for x in (q, k, v, g, beta)), strict=True)
         outs, states = zip(*(stock(*x, **kwargs) for x in documents), strict=True)
         return torch.cat(outs, 1), None if states[0] is None else torch.cat(states)
 
-    for scan.forward in ignoring, packing:
+    for kernel in ignoring, packing:
+        scan.forward = MethodType(kernel, scan)
         assert_documents_run_alone(model, reference, group, DOCUMENTS)
     return any(calls)
 

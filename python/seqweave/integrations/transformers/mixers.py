@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from seqweave.integrations.transformers.architecture import refuse
 from seqweave.integrations.transformers.origin import foreign_code
 from seqweave.integrations.transformers.patch import Inputs, LayerForward
+from seqweave.integrations.transformers.private import hub_functions
 from seqweave.integrations.transformers.rerouting import Route, rerouted, source_of
 from seqweave.integrations.transformers.scans import FUSED, SPLIT, Scan, calls_of
 from seqweave.integrations.transformers.tokens import Tokens
 from seqweave.integrations.transformers.views import sees_rows
+from seqweave.recurrent.packing import has_parameter
 from seqweave.torch_private import uncompiled
 
 _MASK_BUILDER = "create_recurrent_attention_mask"
@@ -41,11 +43,12 @@ def handing_down(
         yield inputs
 
 
-def _showing_its_marks(kernel: Any) -> Callable[..., Any]:
+def _showing_its_marks(kernel: Any, module: nn.Module) -> Callable[..., Any]:
     """A recurrence packs documents only for a kernel that names their marks as parameters."""
-    code = getattr(kernel, "forward", kernel)
-    if foreign_code(code) is not None:
-        return code
+    for code in kernel, *hub_functions(module):
+        names_one = has_parameter(code, "cu_seqlens") or has_parameter(code, "seq_idx")
+        if not names_one and foreign_code(code) is not None:
+            return kernel
 
     # transformers' own functions take them by `**kwargs`, and refuse what they cannot honour.
     def call(*args: Any, cu_seqlens: Any = None, seq_idx: Any = None, **kwargs: Any) -> Any:
@@ -75,7 +78,7 @@ class MixerForward(LayerForward):
 
         def route(name: str, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             missing.discard(name)
-            return SPLIT[name](mask.scan, _showing_its_marks(kernel), *args, **kwargs)
+            return SPLIT[name](mask.scan, _showing_its_marks(kernel, self.module), *args, **kwargs)
 
         routes: dict[str, Route] = {name: partial(route, name) for name in calls.functions}
         with rerouted(calls.source, routes | dict.fromkeys(FUSED, lambda *_, **__: None)):

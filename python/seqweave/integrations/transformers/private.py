@@ -19,6 +19,11 @@ def accelerate_hooks(module: Any) -> tuple[Any, ...]:
     return () if hook is None else (hook, *getattr(hook, "hooks", ()))
 
 
+def hub_functions(module: Any) -> list[Any]:
+    """What runs in this layer for the functions that `kernelize` may replace."""
+    return [function.forward for function in getattr(module, "_kernel_funcs", {}).values()]
+
+
 def collected_outputs() -> dict[str, list[Any]]:
     """What the running forward's hooks add to, such as hidden states and router logits."""
     return _active_collector.get() or {}
