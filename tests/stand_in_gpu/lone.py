@@ -35,12 +35,12 @@ class _Store(dist.Store):
 
 
 @contextlib.contextmanager
-def lone_rank(rank=3, size=8):
+def lone_rank(rank=3, size=8, gpu=0):
     """Gives a real ProcessGroupNCCL. For uneven shards, pass `sizes` and `check=False`."""
     install()
     # These would have a thread of torch's poll the store.
     quiet = {"TORCH_NCCL_ENABLE_MONITORING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-    with mock.patch.dict(os.environ, quiet, LOCAL_RANK="0"), echoing_headers():
+    with mock.patch.dict(os.environ, quiet, LOCAL_RANK=str(gpu)), echoing_headers():
         store = _Store()
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
         try:

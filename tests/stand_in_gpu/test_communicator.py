@@ -1,6 +1,5 @@
 """The NCCL communicator that seqweave makes beside the caller's."""
 
-import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -27,8 +26,8 @@ def test_it_has_priority_and_a_bound_and_ends_with_the_group():
                 sw.all_gather(x, 0, group)
         with record() as end:
             stack.close()
-    theirs, ours = whole.of("connect")
-    assert int(ours.subject) == MULTIPROCESSORS != int(theirs.subject)
+    bounds = [int(call.subject) == MULTIPROCESSORS for call in whole.of("connect")]
+    assert bounds[-1] and not any(bounds[:-1])
     first, *others = (call for call in whole if call.is_transfer)
     assert not first.has_priority and others and all(call.has_priority for call in others)
     kinds = {call.subject.split()[0] for call in whole.of("collective")[1:]}
@@ -71,7 +70,7 @@ def test_the_probe_reads_the_devices_clock_and_waits_only_at_its_end():
 
 def test_it_is_on_the_ranks_own_gpu():
     """torch 2.16's backend would take the group's rank for the GPU's number."""
-    with lone_rank(rank=5), torch.cuda.device(5), mock.patch.dict(os.environ, LOCAL_RANK="5"):
+    with torch.cuda.device(5), lone_rank(rank=5, gpu=5):
         group = dist.new_group([4, 5, 6, 7])
         with record() as trace:
             sw.all_reduce(torch.ones(1, device="cuda"), group, check=False)

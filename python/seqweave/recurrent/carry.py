@@ -43,7 +43,9 @@ def scan_segments(
         chain = Chain(links, *shapes, like.is_matrix, group, round_number(group) if check else None)
         states = {i: summary.state for i, summary in summaries.items()}
         transitions = {i: summary.transition for i, summary in summaries.items()}
-        sent = tied(chain.packed(states, transitions, _nothing_of(like)), inputs, group, check)
+        sent = tied(
+            chain.packed(states, transitions, _nothing_of(like, *inputs)), inputs, group, check
+        )
         if check:
             fields = {"the shapes of state and transition, is_matrix and reach": form}
             has_tangent = unpack_dual(sent).tangent is not None
@@ -110,7 +112,7 @@ def _one_token(empty: Tensor) -> Tensor:
     return torch.cat([empty, empty.new_ones(len(empty), 1, *empty.shape[2:])], 1)
 
 
-def _nothing_of(summary: Summary) -> Tensor:
+def _nothing_of(summary: Summary, *inputs: Tensor) -> Tensor:
     """Empty, in at least float32. It puts the exchange in the graph of every rank."""
-    both = torch.cat([x[None][:0].flatten()[None] for x in summary[:2]], 1)[0]
+    both = torch.cat([x[None][:0].flatten()[None] for x in (*summary[:2], *inputs)], 1)[0]
     return both.to(torch.promote_types(both.dtype, torch.float32))

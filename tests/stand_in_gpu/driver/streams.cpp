@@ -136,7 +136,9 @@ EXPORT cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 EXPORT cudaError_t cudaDeviceSynchronize() {
   note("sync", nullptr, "device");
-  return Locked()->capture ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+  Locked state;
+  state->recording_of.clear();
+  return state->capture ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
 }
 
 EXPORT cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
