@@ -79,7 +79,9 @@ class Estimate:
         """At both ends of the link, in a forward that keeps nothing."""
         counted, reach = self._counted, self.pipeline.ahead + 1
         moved = (counted.near.q.most + counted.far.q.most) / (counted.q or 1)
-        rows = (counted.q + counted.out) * min(1, reach / self._depth) * (1 + moved) * bool(moved)
+        # Rows that stay are read in place, but by heads they share a slab with those that move.
+        copies = moved + (moved > 0 and not self.pipeline.balance)
+        rows = (counted.q + counted.out) * min(1, reach / self._depth) * copies
         sums = counted.out * self._first / self._depth * 4 / self._setting.item_bytes
         return rows + sums + 2 * counted.kv * min(1, reach / self._key_depth)
 
