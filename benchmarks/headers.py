@@ -5,6 +5,7 @@ The ranks share this machine's cores, so it counts processor time, with that of 
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import time
 
@@ -35,9 +36,11 @@ def checks(group: dist.ProcessGroup, device: torch.device, calls: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", nargs="+", type=positive, default=[2, 8, 32, 64])
-    parser.add_argument("--calls", type=positive, default=20)
+    parser.add_argument("--calls", type=positive, default=50)
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload(["seqweave"])  # One import serves all ranks.
+    # gloo's thread spins while a rank that holds its lock is off the core, as waking it may cause.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     costs = {}
     for size in args.ranks:
         with launch.Ranks(size, device="cpu", threads=1, start_method="forkserver") as ranks:

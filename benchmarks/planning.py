@@ -36,7 +36,7 @@ PACKED = replace(LLAMA, documents=10_000)
 NEW_BATCH_MS = {8: 20, 64: 100}  # by ranks
 SEARCH_RANKS, SEARCH_MS = 256, 300
 HALO_RANKS = 1024
-STEADY_CASES = [list(DIVISIONS)[row] for row in (0, 3, 4, 6)]  # full, packed, causal, ungrouped
+STEADY_CASES = [list(DIVISIONS)[row] for row in (0, 3, 4, 6)]  # full, packed, causal, half
 UNSTEADY_SHARE = 0.1
 
 

@@ -274,7 +274,7 @@ default_store = distributed_c10d._get_default_store
 
 
 def known_groups() -> dict[ProcessGroup, dict[int, int]]:
-    """The live groups that torch has made, oldest first, each with its ranks by global rank."""
+    """The live groups that torch has made, each with its ranks by global rank."""
     return distributed_c10d._world.pg_group_ranks
 
 

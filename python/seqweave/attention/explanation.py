@@ -115,11 +115,12 @@ class Explanation:
         groups, ranks = self.pipeline.row_groups, plan.problem.ranks
         grid = f"{groups} groups of rows, each divided by heads between {ranks // groups} ranks"
         lends = any(chunk.share > 0 for chunks in plan.work for chunk in chunks)
+        refetches = self.call.recipe.setting.training and bool(plan.refetched)
         again = "keys" if self.pipeline.keep else "q, k, v and the output"
         return (
             ("by heads" if groups == 1 else "by rows" if groups == ranks else grid)
             + ", with work lent to even the load" * lends
-            + f", and {again} fetched again in backward" * bool(plan.refetched)
+            + f", and {again} fetched again in backward" * refetches
         )
 
     def _reason(self) -> str:

@@ -29,9 +29,12 @@ class Machine(NamedTuple):
     hosts: tuple[int, ...] = ()  # each rank's machine, where there are several
 
     def described(self) -> str:
-        far = f" and {self.far_link / 1e6:,.0f} MB/s between machines" if self.hosts else ""
-        near = f"link {self.link / 1e6:,.0f} MB/s{far}, with {self.latency * 1e6:,.0f} us latency"
-        return f"{self.flops / 1e9:,.0f} GFLOP/s, {near}"
+        parts = [f"{self.flops / 1e9:,.0f} GFLOP/s"]
+        if not self.hosts or len(set(self.hosts)) < len(self.hosts):
+            parts.append(f"link {self.link / 1e6:,.0f} MB/s")
+        if self.hosts:
+            parts.append(f"{self.far_link / 1e6:,.0f} MB/s between machines")
+        return ", ".join([*parts, f"{self.latency * 1e6:,.0f} us latency"])
 
 
 TYPICAL_CPU = Machine(
