@@ -140,7 +140,11 @@ def test_a_pattern_knows_its_pairs():
 def pairs_of(tile):
     spans = [range(a, b) for a, b in itertools.pairwise(tile.documents)]
     bands = [tile.band._replace(rows=span, keys=span) for span in spans] or [tile.band]
-    return [pair for band in bands for pair in pairs(band)]
+    found = [pair for band in bands for pair in pairs(band)]
+    if tile.joined:
+        rows, keys = (list(itertools.chain(*runs)) for runs in tile.joined)
+        return [(rows[i], keys[j]) for i, j in found]
+    return found
 
 
 @st.composite
@@ -149,7 +153,7 @@ def jobs(draw, ranks):
     tokens, kv_heads = draw(st.integers(1, max(40, 2 * ranks))), draw(st.integers(1, 6))
     heads = kv_heads * draw(st.integers(1, 3))
     order = draw(orders(tokens, ranks) if draw(chance(35)) else one_of(None, "zigzag"))
-    native = Native(draw(st.booleans()), draw(st.booleans()))
+    native = Native(draw(st.booleans()), draw(st.booleans()), joins=draw(st.booleans()))
     return tokens, heads, kv_heads, order, draw(patterns(tokens)), draw(pipelines(ranks)), native
 
 
@@ -395,6 +399,15 @@ def test_auto_overlaps_only_where_it_pays():
 def test_auto_keeps_gpu_chunks_large():
     job = problem(8, 4096, 24, width=128)
     assert choose(job, TYPICAL_GPU, INFERENCE) == sw.Pipeline()
+
+
+@pytest.mark.parametrize("rank", [0, 1, 2])
+def test_a_zigzag_shard_attends_to_itself_in_one_call(rank):
+    job = problem(4, 64, 2, order="zigzag", high=0)
+    plan = make_plan(job, sw.Pipeline(first=1, row_groups=4), rank, Native(joins=True))
+    own = [tile for tile in tiles_of(plan) if not tile.kv.message.remote]
+    assert [tile.joined for tile in own] == [(job.keys.shards[rank],) * 2]
+    assert own[0].band.is_causal_square and own[0].partial
 
 
 def test_whole_documents_share_one_kernel_call():

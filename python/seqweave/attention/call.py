@@ -292,6 +292,7 @@ def _native(kernel: Kernel, mask: Tensor | None, is_learned: bool = False) -> Na
         merges="row_ranges" in kernel.abilities and not _is_additive(mask),
         most_rows=MASK_STRIP_ROWS[cast(Tensor, mask).is_cpu] if converts_strips else None,
         bands=packs and {"packed_bands", "window", "row_ranges"} <= kernel.abilities,
+        joins=mask is None,
     )
 
 

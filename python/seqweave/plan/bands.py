@@ -14,6 +14,7 @@ class Native(NamedTuple):
     merges: bool = True  # a row's keys may be spread over several calls
     most_rows: int | None = None
     bands: bool = False  # packs pieces with rows and keys of their own, and windows on both sides
+    joins: bool = False  # may take runs that lie apart in the sequence as one: no mask places them
 
 
 class Band(NamedTuple):

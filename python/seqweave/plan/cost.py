@@ -63,11 +63,12 @@ class Estimate:
         ins, outs = (pipeline.parts - 1 if edge else 1 for edge in (self._first, self._last))
         arrival, leaving = (q / depth + kv / self._key_depth) / ins, out / depth / outs
         if pipeline.balance:  # A loan comes in its share of the chunks, between the rank's own.
-            pieces = max(1, depth * counted.lent_work)
-            arrival, leaving = (q + kv) / pieces, out / pieces
+            pieces, key_pieces = (max(1, n * counted.lent_work) for n in (depth, self._key_depth))
+            arrival, leaving = q / pieces + kv / key_pieces, out / pieces
             late = at_home / 2 * (self._head_chunks > 1)
             early = (at_home - late) * (own_keys if self._first or own_keys == 1 else 0)
         exposed = max(0, arrival - early) + max(0, leaving - late)
+        exposed = max(0, exposed - compute * counted.slack)
         # A slow link idles once all is in, unless it has a backlog of outputs.
         tail = compute / (depth if q else self._key_depth)
         tail *= (1 - early / compute) / ins if self._first == depth else 1

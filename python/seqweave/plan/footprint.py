@@ -35,6 +35,7 @@ class Footprint(NamedTuple):
     work: float  # attending pairs, over all heads
     busiest: tuple[tuple[float, float], ...]  # pairs and rows, of those with the most of either
     lent_work: float  # the part of it that lies in rows of other ranks, from 0 to 1
+    slack: float  # the part of it that the busiest borrower does not have to do
     heads: float
     rows: int  # of a head
     pieces: int  # the fewest chunks
@@ -74,6 +75,8 @@ def footprint(problem: Problem, division: Division, hosts: tuple[int, ...] = ())
         )
     columns = list(zip(*table, strict=True))
     work, lent, heads, rows, keys = map(max, columns[:5])
+    borrowed = [row[0] for row, mine in zip(table, by_rank, strict=True) if len(mine) > 1]
+    slack = 1 - max(borrowed) / work if borrowed else 0.0
     busiest = tuple((row[0], row[3]) for row in (max(table), max(table, key=itemgetter(3))))
 
     def traffic(moved_rows: tuple[float, ...], moved_keys: tuple[float, ...]) -> Traffic:
@@ -87,7 +90,7 @@ def footprint(problem: Problem, division: Division, hosts: tuple[int, ...] = ())
     # Fetching again is not worth a little memory, where the queries are what takes the room.
     refetches = division.row_groups > 1 and kept > max(kept_limit(problem), 1.1 * without_keys)
     return Footprint(
-        *(work, busiest, lent, heads, max(count(group.rows) for group in groups)),
+        *(work, busiest, lent, slack, heads, max(count(group.rows) for group in groups)),
         max(sum(share.pieces for share in mine) for mine in by_rank),
         *(rows * q_width, keys * kv_width, rows * v_width),
         without_keys if refetches else kept,

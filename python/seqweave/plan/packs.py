@@ -10,6 +10,7 @@ import numpy as np
 
 from seqweave.plan.bands import Band, Native
 from seqweave.plan.pattern import Pattern
+from seqweave.plan.rows import Rows
 
 Sides = tuple[int | None, int | None]
 
@@ -31,6 +32,7 @@ class KernelCall(NamedTuple):
     partial: bool  # its rows see more keys in another call
     documents: tuple[int, ...] = ()  # the boundaries of a pack's rows
     key_documents: tuple[int, ...] = ()  # and of its keys, unless they are documents
+    joined: tuple[Rows, Rows] | None = None  # rows and keys, which the band then counts from 0
 
 
 class Heads(NamedTuple):

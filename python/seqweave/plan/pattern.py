@@ -42,6 +42,11 @@ class Pattern:
     def stripe_count(self) -> int:
         return len(self._edges) - 1
 
+    @property
+    def is_causal(self) -> bool:
+        """And no more than that."""
+        return (self.low, self.high, self.documents, self.blocks) == (None, 0, None, None)
+
     @cached_property
     def has_gaps(self) -> bool:
         """Whether some row sees keys that do not lie side by side."""

@@ -50,13 +50,13 @@ def finalists(problem: Problem, machine: Machine, setting: Setting) -> tuple[Fin
     least = min(scores.values())
     first = next(x for x, score in scores.items() if score <= TIE * least)
     close = [x for x, score in scores.items() if score <= FINALIST_TIME * least and menu is offers]
-    # The estimate errs alike for like plans, so each from one division counts a tenth slower.
-    turns: Counter[Division] = Counter()
+    # The estimate errs alike for like plans, so a repeated division or depth counts as slower.
+    turns: Counter[Division | int] = Counter()
     order = {}
     for finalist in dict.fromkeys([first, *sorted(close, key=scores.__getitem__)]):
-        division = finalist.pipeline.division._replace(share_heads=False)
-        order[finalist] = scores[finalist] * (1 + turns[division] / 10)
-        turns[division] += 1
+        kinds = finalist.pipeline.division._replace(share_heads=False), finalist.pipeline.chunks
+        order[finalist] = scores[finalist] * (1 + sum(turns[kind] for kind in kinds) / 20)
+        turns.update(kinds)
     return first, *sorted([*order][1:], key=order.__getitem__)[: FINALISTS - 1]
 
 

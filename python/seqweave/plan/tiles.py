@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     partial: bool  # its rows see more keys in another tile, so the two are merged
     documents: tuple[int, ...]  # as in a KernelCall
     key_documents: tuple[int, ...]
+    joined: tuple[Rows, Rows] | None
     q: Region
     kv: Region
     out: Region
@@ -46,7 +47,7 @@ def tiles(
     def holding(slots: list[Slot], field: str) -> list[Message]:
         return [m for slot in slots for m in by_slot[slot] if getattr(m.slabs[rank], field)]
 
-    calls: dict[tuple[Rows, Rows, Heads], list[KernelCall]] = {}  # Most chunks are alike.
+    calls: dict[tuple[Rows, Rows, Rows, int], list[KernelCall]] = {}  # Most chunks are alike.
     kv_sources: dict[int, list[Message]] = {}
     for index, chunk in enumerate(chunks if problem.batch else ()):
         keys = kv_sources.setdefault(chunk.share, [])
@@ -54,18 +55,17 @@ def tiles(
         queries, outs = (holding(x[index], "q_heads") for x in (line.inbound, line.outbound))
         for q, out, kv in product(queries, outs, keys):
             for heads in _uniform_groups(problem, chunk.heads, kv.slabs[rank].kv_heads):
-                rows = intersect(q.slabs[rank].rows, out.slabs[rank].rows)
-                span = rows, kv.slabs[rank].rows, Heads(len(heads), max(problem.widths))
+                span = (*(x.slabs[rank].rows for x in (q, out, kv)), len(heads))
                 if span not in calls:
-                    calls[span] = list(_calls(problem.pattern, *span, native, most_keys))
+                    calls[span] = list(_calls(problem, *span, native, most_keys))
                 for call in calls[span]:
-                    band = call.band
+                    rows, seen = call.joined or ((call.band.rows,), (call.band.keys,))
                     yield Tile(
                         heads,
                         *call,
-                        _region(q, rank, band.rows, heads, "q_heads"),
-                        _region(kv, rank, band.keys, problem.kv_heads_of(heads), "kv_heads"),
-                        _region(out, rank, band.rows, heads, "q_heads"),
+                        _region(q, rank, rows, heads, "q_heads"),
+                        _region(kv, rank, seen, problem.kv_heads_of(heads), "kv_heads"),
+                        _region(out, rank, rows, heads, "q_heads"),
                     )
 
 
@@ -81,6 +81,30 @@ def _uniform_groups(problem: Problem, q_heads: range, kv_heads: range) -> list[r
 
 
 def _calls(
+    problem: Problem, q: Rows, out: Rows, keys: Rows, count: int, native: Native, most_keys: int
+) -> Iterator[KernelCall]:
+    """For the rows that two slabs share, and `count` heads."""
+    pattern, heads = problem.pattern, Heads(count, max(problem.widths))
+    for rows in _side_by_side(intersect(q, out), (q, out)):
+        if native.joins and not most_keys and len(rows) > 1 and rows == keys and pattern.is_causal:
+            span = range(sum(map(len, rows)))
+            band = Band(span, span, None, 0)
+            yield KernelCall(band, band.area < pattern.area_of(rows), joined=(rows, keys))
+        else:
+            yield from _of_runs(pattern, rows, keys, heads, native, most_keys)
+
+
+def _side_by_side(rows: Rows, slabs: tuple[Rows, ...]) -> Iterator[Rows]:
+    """`rows` in sets that have no gap in any of the slabs."""
+    apart = (
+        at
+        for at, (a, b) in enumerate(pairwise(rows), 1)
+        if any(intersect(slab, (range(a.stop, b.start),)) for slab in slabs)
+    )
+    return (rows[a:b] for a, b in pairwise([0, *apart, len(rows)]) if a < b)
+
+
+def _of_runs(
     pattern: Pattern, rows: Rows, keys: Rows, heads: Heads, native: Native, most_keys: int
 ) -> Iterator[KernelCall]:
     for run, some_keys in _rectangles(pattern, rows, keys, most_keys * native.merges):
@@ -119,13 +143,13 @@ def _split(pattern: Pattern, bands: Iterator[Band], native: Native) -> Iterator[
             yield KernelCall(piece, piece.area < pattern.area_of((piece.rows,)))
 
 
-def _region(message: Message, rank: int, rows: range, heads: range, field: str) -> Region:
+def _region(message: Message, rank: int, rows: Rows, heads: range, field: str) -> Region:
     slab = message.slabs[rank]
     held: range = getattr(slab, field)
-    place = locate(rows, slab.rows)
+    start = locate(rows[0], slab.rows).start
     return Region(
         message,
-        slice(place.start, place.stop),
+        slice(start, start + sum(map(len, rows))),
         slice(heads.start - held.start, heads.stop - held.start),
-        (rows,) == slab.rows and heads == held,
+        rows == slab.rows and heads == held,
     )

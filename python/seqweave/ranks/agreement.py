@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from seqweave.ranks.peers import KNOWN, Peers, Sequel, are_unanimous, peers_of
-from seqweave.ranks.side_group import MAX_LENGTHS, Header, SideGroup, Status
+from seqweave.ranks.peers import KNOWN, Peers, Sequel, peers_of
+from seqweave.ranks.side_group import MAX_LENGTHS, Header, Round, SideGroup, Status
 
 
 def agree(
@@ -78,8 +78,8 @@ def broadcast_bytes(
 ) -> bytes:
     """Rank `src`'s `message`, which is not empty, if the ranks agree on `fields`."""
 
-    def receive(side: SideGroup, headers: list[Header]) -> bytes:
-        buffer = bytearray(message if group.rank() == src else headers[src].lengths[0])
+    def receive(side: SideGroup, headers: Round) -> bytes:
+        buffer = bytearray(message if group.rank() == src else headers.lengths[src][0])
         side.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), src)
         return bytes(buffer)
 
@@ -110,9 +110,9 @@ def _compare(
         return _describe(*zip(*side.gather_json(report), strict=True))
 
     headers, outcome = peers.round(header, then, describe)
-    if not are_unanimous(headers):
+    if not headers.is_unanimous:
         raise ValueError(outcome)
-    return [theirs.lengths for theirs in headers] if then is None else outcome
+    return headers.lengths.copy() if then is None else outcome
 
 
 def _describe(

@@ -22,12 +22,12 @@ from seqweave.ranks import meeting
 from seqweave.ranks.errors import Failure, group_lost, peer_error, quoted
 from seqweave.ranks.ledger import Entry, Ledger
 from seqweave.ranks.own_groups import wants_communicator
-from seqweave.ranks.side_group import Header, SideGroup, Status, disconnect
+from seqweave.ranks.side_group import Header, Round, SideGroup, Status, disconnect
 from seqweave.torch_private import backend_of, devices_of, in_backward, timeout_of
 
 _TWO_THREADS = "two threads using the group at once, whose calls may pair up wrongly between ranks"
 
-Sequel = Callable[[SideGroup, list[Header]], Any]
+Sequel = Callable[[SideGroup, Round], Any]
 
 
 class Visitors(Enum):
@@ -83,7 +83,7 @@ class Peers:
 
     def round(
         self, header: Header, if_unanimous: Sequel | None, otherwise: Sequel
-    ) -> tuple[list[Header], Any]:
+    ) -> tuple[Round, Any]:
         """Every rank's header, and what the fitting sequel gives. Raises if a peer has failed."""
         with self._lock:
             self._check()
@@ -108,17 +108,17 @@ class Peers:
                 self.communicator.set_timeout(timeout)
 
     def _conclude(
-        self, headers: list[Header], if_unanimous: Sequel | None, otherwise: Sequel
-    ) -> tuple[list[Header], Any]:
+        self, headers: Round, if_unanimous: Sequel | None, otherwise: Sequel
+    ) -> tuple[Round, Any]:
         side = self._connected()
-        if any(theirs.status == Status.FAILED for theirs in headers):
+        if headers.has_failure:
             with self._all_or_nothing():
                 self._recover(None)
             if self._lost is not None:
                 raise group_lost(self._lost)
             return headers, None
         self._clear_ledgers()
-        if are_unanimous(headers):
+        if headers.is_unanimous:
             self.unanimous_rounds += 1
             return headers, if_unanimous and if_unanimous(side, headers)
         # All will raise. The stretches that only some are in have nobody else to tell.
@@ -130,7 +130,7 @@ class Peers:
         with suppress(RuntimeError):
             if not has_sequel and self._lost is None and self._connected().rounds_sent == 1:
                 headers = self._connected().last_headers()
-                if are_unanimous(headers):
+                if headers.is_unanimous:
                     self.unanimous_rounds += 1
                     self._clear_ledgers()
                     return
@@ -274,10 +274,6 @@ class Peers:
         except BaseException as error:
             self._lose(Failure.of(error).text)
             raise
-
-
-def are_unanimous(headers: list[Header]) -> bool:
-    return all(h.digest == headers[0].digest and h.status == Status.FINE for h in headers)
 
 
 def _ledgers(group: ProcessGroup) -> dict[str, Ledger]:

@@ -37,6 +37,14 @@ class Header(NamedTuple):
     lengths: Sequence[int] = ()
 
 
+class Round(NamedTuple):
+    """What all ranks' headers say."""
+
+    lengths: list[tuple[int, ...]]
+    is_unanimous: bool
+    has_failure: bool
+
+
 class _Slots:
     """Bytes of one width from each rank, gathered in log2(ranks) hops.
 
@@ -85,13 +93,13 @@ class SideGroup:
         self.timeout = timeout
         set_timeout(self._gloo, timeout)
 
-    def gather_headers(self, header: Header) -> list[Header]:
+    def gather_headers(self, header: Header) -> Round:
         digest, status, lengths = header
         padding = [0] * (MAX_LENGTHS - len(lengths))
         self._gather(self._headers, _HEADER.pack(digest, status, len(lengths), *lengths, *padding))
         return self.last_headers()
 
-    def last_headers(self) -> list[Header]:
+    def last_headers(self) -> Round:
         if self._progress[-1] is not _ENDED:
             raise RuntimeError("the last round of headers did not end")
         return _parsed(self._headers.in_rank_order())
@@ -99,7 +107,7 @@ class SideGroup:
     def gather_json(self, value: Any) -> list[Any]:
         """Only for ranks that a round of headers has shown to be at the same point."""
         text = json.dumps(value).encode()
-        width = max(h.lengths[0] for h in self.gather_headers(Header(lengths=[len(text)])))
+        width = max(self.gather_headers(Header(lengths=[len(text)])).lengths)[0]
         slots = _Slots(*self._place, width)
         self._gather(slots, text.ljust(width))
         received = slots.in_rank_order()
@@ -121,8 +129,13 @@ class SideGroup:
 
 
 @lru_cache(maxsize=16)  # A model's layers send the same few again and again.
-def _parsed(headers: bytes) -> list[Header]:
-    return [Header(h[0], h[1], h[3 : 3 + h[2]]) for h in _HEADER.iter_unpack(headers)]
+def _parsed(received: bytes) -> Round:
+    headers = list(_HEADER.iter_unpack(received))
+    return Round(
+        [h[3 : 3 + h[2]] for h in headers],
+        all(h[:2] == (headers[0][0], Status.FINE) for h in headers),
+        any(h[1] == Status.FAILED for h in headers),
+    )
 
 
 def disconnect(backend: Any) -> None:
