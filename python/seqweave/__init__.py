@@ -28,7 +28,7 @@ from seqweave.randomness import rank_randomness
 from seqweave.ranks.errors import GroupLostError, PeerError
 from seqweave.ranks.failures import fail_together
 from seqweave.recurrent import scan
-from seqweave.sharded import whole
+from seqweave.sharded import split_by_heads, whole
 
 __version__ = "0.2.0.dev0"
 
@@ -64,6 +64,7 @@ __all__ = [
     "scan",
     "shard",
     "shard_sizes",
+    "split_by_heads",
     "unparallelize",
     "whole",
 ]

@@ -4,7 +4,8 @@ Three kinds stay with the code that adapts them: attention operators in `attenti
 the compiler's insides in `compiling.py`, and the ring in `check/ring.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
 from typing import Any, NoReturn
@@ -58,6 +59,7 @@ __all__ = [
 
 uncompiled = torch._disable_dynamo  # The public one imports the compiler.
 under_functorch = torch._C._are_functorch_transforms_active
+torch_function_again = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 copy_each = torch._foreach_copy_
 flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors
@@ -101,15 +103,32 @@ def is_below_autograd() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
 
 
-def node_of(x: Tensor) -> Any:
-    """Its grad_fn, also below autograd, where torch could not renew that of a view."""
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Also inside a custom op or a `__torch_dispatch__`."""
     keys = torch._C.DispatchKey
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch.enable_grad(),
     ):
+        yield
+
+
+def node_of(x: Tensor) -> Any:
+    """Its grad_fn, also below autograd, where torch could not renew that of a view."""
+    with with_autograd():
         return x.grad_fn
+
+
+def may_vary(x: Tensor, *dims: int) -> Tensor:
+    """Tells the compiler to take any length there from the start."""
+    torch._dynamo.maybe_mark_dynamic(x, list(dims))
+    return x
+
+
+def without_recompile_limit() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
 
 
 def write_count(x: Tensor) -> int:

@@ -4,8 +4,8 @@ Shapes: B batch, S all tokens, s this rank's tokens, H query heads, Hkv key/valu
 D and Dv head widths.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.call import Context, prepare
 from seqweave.attention.explanation import Explanation
+from seqweave.attention.flex.kernel import flex_for
 from seqweave.attention.kept import THREAD, attend_once
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.ops import fits_op, through_ops
@@ -32,6 +33,9 @@ from seqweave.plan.orders import OrderChoice
 from seqweave.plan.problem import Pipeline
 from seqweave.ranks.failures import guard
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 _NO_GRADS = Inputs(*[False] * len(Inputs._fields))
 
 
@@ -49,6 +53,8 @@ def attention(
     window: Sequence[int | None] | None = None,
     cu_seqlens: Integers | None = None,
     blocks: Blocks | None = None,
+    block_mask: "BlockMask | None" = None,
+    score_mod: Callable[..., Tensor] | None = None,
     replicated: Sequence[int] = (0, 0),
     order: OrderChoice = None,
     sinks: Tensor | None = None,
@@ -71,13 +77,14 @@ def attention(
         window: (left, right) keys seen on each side of a query; None leaves a side open.
         cu_seqlens: the boundaries of packed documents among all S tokens, with B == 1.
         blocks: MaskBlocks, or an [n, 4 or 5] CPU tensor. Rows see only the keys of their blocks.
+        block_mask, score_mod: as in FlexAttention, over all S tokens and H heads.
         replicated: how many leading and trailing tokens of q, k and v every rank holds.
         order: which tokens each rank holds: "zigzag", an Order, or None for one run of them each,
             in rank order.
         sinks: [H] logits that join each softmax's denominator.
         qk_transform: a norm and rotation of q and k, applied as they are packed.
-        kernel: the local attention: "flash2", "flash3", "flash4", "sage", a Kernel, or a
-            callable f(q, k, v). SDPA by default.
+        kernel: the local attention: "flash2", "flash3", "flash4", "sage", "flex", a Kernel,
+            or a callable f(q, k, v). SDPA by default.
         chunks: "auto" for the best division and pipeline, a Pipeline to fix them, or a count
             of chunks of heads (1 is the serial exchange).
         wire_dtype: a narrower dtype in transit: bfloat16, float16 or float8_e4m3fn.
@@ -111,8 +118,9 @@ def attention(
         blocks,
         softcap,
     )
-    run = _as_op if is_watched() and fits_op(inputs, options) else _eager
-    return run(inputs, options, resolve(group))
+    if block_mask is not None or score_mod is not None:
+        return _with_flex(inputs, options, resolve(group), block_mask, score_mod)
+    return _run(inputs, options, resolve(group))
 
 
 def explain(
@@ -123,12 +131,16 @@ def explain(
     *,
     attn_mask: Tensor | None = None,
     sinks: Tensor | None = None,
+    block_mask: "BlockMask | None" = None,
+    score_mod: Callable[..., Tensor] | None = None,
     **keywords: Any,
 ) -> Explanation:
     """The plan that `attention` would follow with the same arguments. Every rank must call it."""
     peers = resolve(group)
     with guard(peers, "explain", keywords.get("check", True)):
         options = Options(**keywords)
+        if block_mask is not None or score_mod is not None:
+            options = _on_flex(options, q, block_mask, score_mod)
         inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(options.qk_transform))
         call = prepare(inputs, options, _context(inputs), peers, "explain")
         return Explanation.of(call, options)
@@ -138,6 +150,26 @@ def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:
     if not isinstance(transform, NormRope):  # anything but None is reported later, to all ranks
         return None, None, None, None
     return transform.q_weight, transform.k_weight, transform.cos, transform.sin
+
+
+def _run(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None
+) -> Tensor:
+    return (_as_op if is_watched() and fits_op(inputs, options) else _eager)(inputs, options, group)
+
+
+@between_graphs
+def _with_flex(
+    inputs: Inputs[Tensor, Tensor | None], options: Options, group: ProcessGroup | None, *given: Any
+) -> Tensor:
+    return _run(inputs, _on_flex(options, inputs.q, *given), group)
+
+
+def _on_flex(options: Options, q: Tensor, block_mask: Any, score_mod: Any) -> Options:
+    try:
+        return options._replace(kernel=flex_for(block_mask, score_mod, options.kernel, q))
+    except Exception as error:
+        return options._replace(kernel=error)
 
 
 @between_graphs

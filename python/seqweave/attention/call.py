@@ -11,10 +11,17 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention import norm_rope
 from seqweave.attention.contests import contests_of
-from seqweave.attention.kernel_choice import demands, named_kernel, packs_with, refuse_unsupported
+from seqweave.attention.flex.kernel import Flex
+from seqweave.attention.kernel_choice import (
+    BY_NAME,
+    demands,
+    named_kernel,
+    packs_with,
+    refuse_unsupported,
+    sparsity_of,
+)
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.key_masks import LEAST_SCALE
-from seqweave.attention.kernels.libraries import BY_NAME
 from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import (
     FLASH,
@@ -38,6 +45,7 @@ from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
 from seqweave.plan.shards import Sharding
+from seqweave.plan.sparsity import SparsePattern
 from seqweave.plan.steps import RankPlan, cached_plan
 from seqweave.randomness import is_capturing
 from seqweave.ranks.agreement import agree, agree_later, round_number
@@ -186,6 +194,8 @@ def _check(
     demanded = demands(inputs, options, context.needs_grad)
     if kernel is not None:
         refuse_unsupported(kernel, demanded)
+    if isinstance(kernel, Flex) and kernel.table is not None:
+        kernel.table.check(inputs.q, options.blocks is not None)
     return _Checked(
         options._replace(kernel=None, qk_transform=transform),
         frozenset(demanded),
@@ -209,7 +219,8 @@ def _plan(
     shapes = q.shape, v.shape, None if mask is None else mask.shape
     pattern = options.is_causal, options.window, options.cu_seqlens, options.blocks
     placing = *sizes, options.replicated, options.order
-    problem = _problem(*shapes, *placing, *pattern, inputs.cos is not None, _is_additive(mask))
+    features = sparsity_of(named), inputs.cos is not None, _is_additive(mask)
+    problem = _problem(*shapes, *placing, *pattern, *features)
     needs = checked.demanded
     if repeatable:
         needs |= {"backward", "mask_grad"} if _is_additive(mask) else {"backward"}
@@ -226,7 +237,8 @@ def _plan(
     setting = setting._replace(keeps=not context.is_recorded)
     finalists = _finalists(options.chunks, problem, setting, machine)
     # A kernel of the caller's may count its calls.
-    may_time = len(finalists) > 1 and not repeatable and named in (None, *BY_NAME.values())
+    is_ours = named in (None, *BY_NAME.values()) or isinstance(named, Flex)
+    may_time = len(finalists) > 1 and not repeatable and is_ours
     native = _native(kernel, mask, is_learned="mask_grad" in needs)
     if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
         native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
@@ -373,6 +385,7 @@ def _header_fields(
     return {
         **options._asdict(),
         "kernel": "sdpa" if kernel is None else (kernel.name, sorted(kernel.abilities)),
+        "block_mask": sparsity_of(kernel),
         "qk_transform": norm_rope.describe(options.qk_transform),
         "batch size": q.shape[0],
         "query heads": q.shape[2],
@@ -404,6 +417,7 @@ def _problem(
     window: tuple[int | None, ...] | None,
     documents: Counts | None,
     blocks: tuple[MaskBlock, ...] | None,
+    sparsity: SparsePattern | None,
     rotates: bool,
     has_bias: bool,
 ) -> Problem:
@@ -439,7 +453,12 @@ def _problem(
     for block in blocks or ():
         if block.row_stop > queries.total or block.key_stop > keys.total:
             raise ValueError(f"{block} lies outside the {queries.total} rows and {keys.total} keys")
-    pattern = Pattern(queries.total, keys.total, low, high, documents, blocks)
+    pattern = sparsity or Pattern(queries.total, keys.total, low, high, documents, blocks)
+    if (pattern.rows, pattern.keys) != (queries.total, keys.total):
+        raise ValueError(
+            f"block_mask covers all ranks' tokens, so it needs {queries.total} rows and "
+            f"{keys.total} keys, got {pattern.rows} and {pattern.keys}"
+        )
     if has_bias and pattern.has_gaps:
         raise ValueError(
             "an additive attn_mask needs blocks that give each row one run of keys: "

@@ -12,9 +12,9 @@ from torch.distributed import ProcessGroup
 
 from seqweave.attention.bundle import bundle, unbundle
 from seqweave.attention.call import Context, PlannedCall
+from seqweave.attention.kernel_choice import BY_NAME
 from seqweave.attention.kernels.base import Kernel
-from seqweave.attention.kernels.libraries import BY_NAME
-from seqweave.attention.options import Inputs, KernelChoice, Options
+from seqweave.attention.options import Inputs, Options
 from seqweave.attention.passes import attend, dropout_seed, flatten, run_forward, unflatten
 from seqweave.attention.schedule import Saved
 from seqweave.attention.trials import prepare_to_run
@@ -141,7 +141,7 @@ def _take_turn() -> tuple[_Run, int] | None:
     return (innermost, innermost.calls) if is_own else None
 
 
-def _can_be_kept(choice: KernelChoice) -> bool:
+def _can_be_kept(choice: object) -> bool:
     """A callable's graph holds its own q, k and v."""
     if torch.is_inference_mode_enabled():
         return False

@@ -1,7 +1,10 @@
 """Turns the `kernel=` argument into a kernel, and refuses what that kernel cannot do."""
 
+from collections import ChainMap
+
 from torch import Tensor
 
+from seqweave.attention.flex.kernel import FLEX, Flex
 from seqweave.attention.kernels import libraries
 from seqweave.attention.kernels.base import ABILITIES, Kernel
 from seqweave.attention.kernels.key_masks import KeyMasked
@@ -9,27 +12,37 @@ from seqweave.attention.kernels.plain import PlainKernel
 from seqweave.attention.kernels.sdpa import Mixed
 from seqweave.attention.options import Inputs, KernelChoice, Options
 from seqweave.plan.problem import Pipeline
+from seqweave.plan.sparsity import SparsePattern
+
+BY_NAME = ChainMap[str, Kernel](libraries.BY_NAME, {FLEX.name: FLEX})
 
 
-def named_kernel(choice: KernelChoice) -> Kernel | None:
+def named_kernel(choice: KernelChoice | Tensor | Exception) -> Kernel | None:
     """None stands for SDPA, whose operator is picked once the length is known."""
     if choice is None or choice == "sdpa":
         return None
+    if isinstance(choice, Exception):
+        raise choice
     if isinstance(choice, Kernel):
         if unknown := set(choice.abilities) - ABILITIES:
             raise ValueError(f"kernel {choice.name!r} declares unknown abilities {sorted(unknown)}")
         return choice
     if callable(choice):
         return PlainKernel(choice)
-    if choice not in libraries.BY_NAME:
-        names = ", ".join(map(repr, ["sdpa", *libraries.BY_NAME]))
+    if not isinstance(choice, str) or choice not in BY_NAME:
+        names = ", ".join(map(repr, ["sdpa", *BY_NAME]))
         raise ValueError(f"kernel must be a Kernel, a callable or one of {names}, got {choice!r}")
-    kernel = libraries.BY_NAME[choice]
+    kernel = BY_NAME[choice]
     try:
-        libraries.import_module(kernel.module)
+        if isinstance(kernel, libraries.LibraryKernel):
+            libraries.import_module(kernel.module)
     except ImportError as error:
         raise ValueError(f"kernel {choice!r} is not installed: {error}") from error
     return kernel
+
+
+def sparsity_of(kernel: Kernel | None) -> SparsePattern | None:
+    return kernel.table.pattern if isinstance(kernel, Flex) and kernel.table else None
 
 
 def demands(

@@ -127,6 +127,9 @@ class LocalAttention:
             right=right or None,
             overlapped=id(tile) in overlapped_tiles(plan),
             softcap=recipe.softcap,
+            heads=tile.heads,
+            rows=tile.runs[0],
+            keys=tile.runs[1],
         )
         masks_edges = not native and (band.low is not None or band.high is not None)
         suits_cudnn = self._is_mixed and id(tile) in cudnn_tiles(plan, self._mask is not None)

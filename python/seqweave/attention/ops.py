@@ -67,7 +67,7 @@ def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
         and isinstance(options.scale, (*number, absent))
         and isinstance(options.softcap, (*number, absent))
         and isinstance(options.dropout_p, number)
-        and isinstance(options.kernel, (str, Kernel, absent))
+        and isinstance(options.kernel, (str, Kernel, Tensor, absent))
         and isinstance(options.chunks, (str, int, Pipeline))
         and isinstance(options.wire_dtype, (torch.dtype, absent))
         and (
@@ -94,6 +94,7 @@ def through_ops(
         listed_blocks = [n + 0 for block in blocks for n in (*block, False)[:5]]
     output: Tensor = torch.ops.seqweave.attention.default(
         *inputs,
+        kernel if isinstance(kernel, Tensor) else None,
         seed,
         *[x if isinstance(x, Tensor) else None for x in lengths],
         *[None if x is None or isinstance(x, Tensor) else list(x) for x in lengths],
@@ -134,6 +135,7 @@ def _forward(
     k_weight: Tensor | None,
     cos: Tensor | None,
     sin: Tensor | None,
+    kernel_handle: Tensor | None,
     seed: Tensor | None,
     cu_seqlens: Tensor | None,
     sizes: Tensor | None,
@@ -165,6 +167,7 @@ def _forward(
     needs_grad: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs = Inputs(q, k, v, attn_mask, sinks, q_weight, k_weight, cos, sin)
+    kernel_id = kernel_id if kernel_handle is None else int(kernel_handle)
     kernel = kernel_name if kernel_id is None else INSTANCES[kernel_id]
     transforms = not (q_weight is None and k_weight is None and cos is None and sin is None)
     options = Options(
@@ -248,11 +251,13 @@ def _backward(
     data: Tensor,
     index: Tensor,
     inputs: Sequence[Tensor | None],
+    kernel_handle: Tensor | None,
     templates: Sequence[Tensor],
 ) -> list[Tensor]:
     """The needed gradients. `templates` hold no memory, and give their shapes and dtypes."""
     tensors, (state, structure) = unbundle(data, index)
     recipe, kernel, name, *rest = state
+    kernel = kernel if kernel_handle is None else int(kernel_handle)
     group = compiling.named_group(name)
     call = PlannedCall(_unpickled(recipe), INSTANCES[kernel], group, *rest)
     with _unrecorded(), guard(group, "attention backward", call.recipe.checks):
@@ -273,14 +278,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.likes = [
         (x.shape, x.dtype) for x, need in zip(tensors, ctx.needs_grad, strict=True) if need
     ]
-    ctx.save_for_backward(*output[1:], *read_by_backward(tensors, Inputs(*ctx.needs_grad)))
+    handle = inputs[len(tensors)]
+    ctx.save_for_backward(*output[1:], handle, *read_by_backward(tensors, Inputs(*ctx.needs_grad)))
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     templates = [grad.new_empty(0, *shape, dtype=dtype) for shape, dtype in ctx.likes]
-    data, index, *inputs = ctx.saved_tensors
+    data, index, handle, *inputs = ctx.saved_tensors
     with torch.no_grad():
-        needed = _backward(grad, data, index, inputs, templates)
+        needed = _backward(grad, data, index, inputs, handle, templates)
     grads = iter(final(needed, [grad, *inputs]))
     return *(next(grads) if need else None for need in ctx.needs_grad), *[None] * ctx.others
 

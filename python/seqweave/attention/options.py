@@ -52,7 +52,8 @@ class Options(NamedTuple):
     window: Sequence[int | None] | None = None
     cu_seqlens: Integers | None = None
     replicated: Sequence[int] = (0, 0)
-    kernel: KernelChoice = None
+    # A tensor holds a kernel's id in a compiled graph. An error says why none could be made.
+    kernel: KernelChoice | Tensor | Exception = None
     chunks: int | str | Pipeline = "auto"
     wire_dtype: torch.dtype | None = None
     sizes: Integers | None = None

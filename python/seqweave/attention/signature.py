@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqweave.attention.kernel_choice import sparsity_of
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.norm_rope import NormRope
 from seqweave.attention.options import Inputs, Options
@@ -41,7 +42,7 @@ def signature(
     except TypeError:
         return None
     mask = inputs.attn_mask
-    able = None if kernel is None else (type(kernel), kernel.name, frozenset(kernel.abilities))
+    able = kernel and (type(kernel), kernel.name, frozenset(kernel.abilities), sparsity_of(kernel))
     return kinds, tuple(values), None if mask is None else mask.stride(), able
 
 

@@ -28,6 +28,7 @@ from seqweave.randomness import is_capturing, next_seed, seeded_stream
 from seqweave.ranks.agreement import agree
 from seqweave.ranks.failures import guard
 from seqweave.sharded import SequenceGroup
+from seqweave.sharded.attention.libraries import route_libraries
 from seqweave.torch_private import uncompiled, under_functorch
 
 _ABSENT = ...  # a marker that is still itself in a deep copy
@@ -65,6 +66,7 @@ class Split:
         check: bool = True,
         keep_attention: bool = True,
     ) -> None:
+        route_libraries()
         self.group = group
         self.rank, self.size = group.rank(), group.size()
         self.options: dict[str, Any] = {

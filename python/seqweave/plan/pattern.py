@@ -43,6 +43,10 @@ class Pattern:
         return len(self._edges) - 1
 
     @property
+    def heads_differ(self) -> bool:
+        return False
+
+    @property
     def is_causal(self) -> bool:
         """And no more than that."""
         return (self.low, self.high, self.documents, self.blocks) == (None, 0, None, None)
@@ -76,9 +80,13 @@ class Pattern:
             self._seen[rows] = union(keys for run in rows for keys in self._keys_of(run))
         return self._seen[rows]
 
-    def area_of(self, rows: Rows) -> int:
-        """The attending pairs in `rows`."""
+    def area_of(self, rows: Rows, head: int | None = None) -> int:
+        """The attending pairs in `rows`, of one head or else of the mean one."""
         return sum(self._area_up_to(run.stop) - self._area_up_to(run.start) for run in rows)
+
+    def areas_by_head(self, rows: Rows) -> np.ndarray:
+        """With one entry, unless `heads_differ`."""
+        return np.array([self.area_of(rows)])
 
     def area_between(self, rows: range, keys: range) -> int:
         inner, ends = self._inner_and_ends(rows, keys)

@@ -41,6 +41,10 @@ class Problem:
         """The query heads that read one key head."""
         return self.heads // self.kv_heads
 
+    def divides_heads_among(self, ranks: int) -> bool:
+        """Whether whole heads give so many ranks equal work."""
+        return ranks == 1 or not (self.heads % ranks or self.pattern.heads_differ)
+
     def kv_heads_of(self, heads: range) -> range:
         group = self.group_size
         return range(heads[0] // group, heads[-1] // group + 1) if heads else NOTHING

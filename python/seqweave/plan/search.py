@@ -128,10 +128,10 @@ def _divisions(problem: Problem, setting: Setting) -> Iterator[Division]:
         return
     ranks = problem.ranks
     even_work = problem.heads * problem.pattern.area / ranks * (1 + SMALLEST_LOAN)
-    if problem.heads % ranks:
+    if not problem.divides_heads_among(ranks):
         yield Division(share_heads=True)
     for groups in (n for n in range(2, ranks + 1) if ranks % n == 0):
-        plain = Division(groups, share_heads=problem.heads % (ranks // groups) != 0)
+        plain = Division(groups, share_heads=not problem.divides_heads_among(ranks // groups))
         options = [plain]
         if footprint(problem, plain).work > even_work:
             loans = product(sorted({plain.share_heads, True}), BALANCES)
@@ -148,7 +148,7 @@ def fixed_depth(chunks: int, problem: Problem, setting: Setting) -> Pipeline:
     edge = int(parts > 1)
     return Pipeline(
         chunks,
-        share_heads=problem.heads % problem.ranks != 0,
+        share_heads=not problem.divides_heads_among(problem.ranks),
         first=edge * setting.may_cut_keys,
         last=edge,
         parts=min(max(parts, 2), MAX_PARTS),

@@ -6,6 +6,7 @@ lends the end of its share to those with less.
 """
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise
@@ -22,7 +23,26 @@ MOST_LOANS = 3  # that one rank takes, since each adds a message for all
 
 class RowGroup(NamedTuple):
     rows: Rows
-    area: int  # of one head
+    area: int  # of the mean head
+    before: tuple[float, ...] = ()  # where heads differ, the area before each, and of all
+
+    def work(self, start: float, stop: float) -> float:
+        """The area between two places in the line of heads."""
+        if not self.before:
+            return (stop - start) * self.area
+        return self._up_to(stop) - self._up_to(start)
+
+    def start_of(self, work: float, stop: float) -> float:
+        """The place that has `work` between it and `stop`."""
+        if not self.before:
+            return stop - work / self.area
+        rest = max(0.0, self._up_to(stop) - work)
+        head = min(bisect_right(self.before, rest), len(self.before) - 1) - 1
+        return min(stop, head + (rest - self.before[head]) / (self.work(head, head + 1) or 1))
+
+    def _up_to(self, place: float) -> float:
+        head = min(floor(place), len(self.before) - 2)
+        return self.before[head] + (place - head) * (self.before[head + 1] - self.before[head])
 
 
 class Share(NamedTuple):
@@ -50,13 +70,15 @@ class Share(NamedTuple):
 @lru_cache(maxsize=64)
 def row_groups(problem: Problem, count: int) -> list[RowGroup]:
     """The rows that every rank holds are dealt evenly among the groups."""
-    queries, size = problem.queries, problem.ranks // count
+    queries, pattern, size = problem.queries, problem.pattern, problem.ranks // count
     spans = consecutive(shard_sizes(queries.lead + queries.trail, count))
     groups = []
     for index, span in enumerate(spans):
         shards = queries.shards[index * size : (index + 1) * size]
         rows = union(chain(*shards, take(queries.replicated, span) if span else ()))
-        groups.append(RowGroup(rows, problem.pattern.area_of(rows)))
+        areas = pattern.areas_by_head(rows).tolist() if pattern.heads_differ else ()
+        before = tuple(accumulate(areas, initial=0.0)) if areas else ()
+        groups.append(RowGroup(rows, pattern.area_of(rows), before))
     return groups
 
 
@@ -66,10 +88,18 @@ def shares(problem: Problem, division: Division) -> list[list[Share]]:
     size, heads = problem.ranks // len(groups), problem.heads
     whole = list(accumulate(shard_sizes(heads, size), initial=0))
     even = [member * heads / size for member in range(size + 1)]
+
+    def edges(group: RowGroup) -> Sequence[float]:
+        if not (group.before and group.area):
+            return even if division.share_heads and group.area else whole
+        works = (group.before[-1] * (size - member) / size for member in range(1, size))
+        cuts = [0, *(group.start_of(work, heads) for work in works), heads]
+        return cuts if division.share_heads else list(map(round, cuts))
+
     by_rank = [
         [Share(index, start, stop)]
         for index, group in enumerate(groups)
-        for start, stop in pairwise(even if division.share_heads and group.area else whole)
+        for start, stop in pairwise(edges(group))
     ]
     if division.balance:
         _lend(by_rank, groups, division)
@@ -78,7 +108,7 @@ def shares(problem: Problem, division: Division) -> list[list[Share]]:
 
 def _lend(by_rank: list[list[Share]], groups: Sequence[RowGroup], division: Division) -> None:
     """The most loaded ranks first, each to the rank with the most room."""
-    loads = [own.heads * groups[own.group].area for (own,) in by_rank]
+    loads = [groups[own.group].work(*own[1:]) for (own,) in by_rank]
     mean = sum(loads) / len(loads)
     level, smallest = mean + (1 - division.balance) * (max(loads) - mean), SMALLEST_LOAN * mean
     takers = [(load, rank) for rank, load in enumerate(loads) if load < mean]
@@ -86,11 +116,11 @@ def _lend(by_rank: list[list[Share]], groups: Sequence[RowGroup], division: Divi
     for giver in sorted(range(len(loads)), key=lambda rank: -loads[rank]):
         while takers and loads[giver] > level + smallest:
             (load, taker), own = takers[0], by_rank[giver][0]
-            area = groups[own.group].area
-            cut = own.stop - min(loads[giver] - level, level - load) / area
-            if not division.share_heads or abs(cut - round(cut)) * area < smallest / 2:
-                cut = max(own.start, round(cut))
-            lent = (own.stop - cut) * area
+            group = groups[own.group]
+            cut = group.start_of(min(loads[giver] - level, level - load), own.stop)
+            if not division.share_heads or abs(group.work(cut, round(cut))) < smallest / 2:
+                cut = max(own.start, min(own.stop, round(cut)))
+            lent = group.work(cut, own.stop)
             if lent < smallest or load + lent >= loads[giver]:
                 break
             by_rank[giver][0] = own._replace(stop=cut)

@@ -10,6 +10,7 @@ from seqweave.plan.packs import Heads, KernelCall, packed_bands, packed_document
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Problem
 from seqweave.plan.rows import Rows, intersect, locate, overlap
+from seqweave.plan.sparsity import SparsePattern
 from seqweave.plan.timeline import Slot, Timeline
 from seqweave.plan.work import Chunk
 
@@ -33,6 +34,11 @@ class Tile(NamedTuple):
     q: Region
     kv: Region
     out: Region
+
+    @property
+    def runs(self) -> tuple[Rows, Rows]:
+        """Its rows and its keys, in the whole sequence."""
+        return self.joined or ((self.band.rows,), (self.band.keys,))
 
 
 def tiles(
@@ -85,13 +91,24 @@ def _calls(
 ) -> Iterator[KernelCall]:
     """For the rows that two slabs share, and `count` heads."""
     pattern, heads = problem.pattern, Heads(count, max(problem.widths))
+    joins = native.joins and pattern.is_causal and not most_keys
     for rows in _side_by_side(intersect(q, out), (q, out)):
-        if native.joins and not most_keys and len(rows) > 1 and rows == keys and pattern.is_causal:
+        if isinstance(pattern, SparsePattern):
+            yield from _of_blocks(pattern.seen_by(rows), rows, keys)
+        elif joins and len(rows) > 1 and rows == keys:
             span = range(sum(map(len, rows)))
             band = Band(span, span, None, 0)
             yield KernelCall(band, band.area < pattern.area_of(rows), joined=(rows, keys))
         else:
             yield from _of_runs(pattern, rows, keys, heads, native, most_keys)
+
+
+def _of_blocks(seen: Rows, rows: Rows, keys: Rows) -> Iterator[KernelCall]:
+    """One call, in which the kernel skips the empty blocks."""
+    if read := intersect(seen, keys):
+        span = intersect(keys, (range(read[0].start, read[-1].stop),))
+        band = Band(*(range(sum(map(len, runs))) for runs in (rows, span)))
+        yield KernelCall(band, read != seen, joined=(rows, span))
 
 
 def _side_by_side(rows: Rows, slabs: tuple[Rows, ...]) -> Iterator[Rows]:

@@ -65,7 +65,7 @@ def _chunks(
     strips: list[list[Rows]],
     mine: list[Share],
 ) -> list[Chunk]:
-    costs = [share.heads * groups[share.group].area for share in mine]
+    costs = [groups[share.group].work(*share[1:]) for share in mine]
     pieces = [pipeline.chunks]
     if len(mine) > 1:
         pieces = [max(1, round(pipeline.chunks * cost / sum(costs))) for cost in costs]
@@ -87,16 +87,17 @@ def _cut(
     if not any(strips):
         return []
 
-    def place(rows: Rows, fraction: float) -> int:
+    def place(rows: Rows, head: int, edge: float) -> int:
+        fraction = edge - head
         if not 0 < fraction < 1:
             return count(rows) * (fraction >= 1)
-        area = fraction * pattern.area_of(rows)
+        area = fraction * pattern.area_of(rows, head)
         return bisect_left(
-            range(count(rows)), area, key=lambda n: pattern.area_of(take(rows, range(n)))
+            range(count(rows)), area, key=lambda n: pattern.area_of(take(rows, range(n)), head)
         )
 
     def part(rows: Rows, head: int) -> Rows:
-        return take(rows, range(place(rows, share.start - head), place(rows, share.stop - head)))
+        return take(rows, range(place(rows, head, share.start), place(rows, head, share.stop)))
 
     whole, touched = range(ceil(share.start), floor(share.stop)), share.touched_heads
     ends = [

@@ -10,7 +10,8 @@
     fallback   what runs an operator that has no rule: gather its operands
     recipes    what a rule did, kept so that the C++ extension can do it again
     tracing    what torch.compile needs of a proxy
-    attributes, views, pointwise, shapes, reductions, products, spatial, dropout, derivatives
+    attributes, views, pointwise, shapes, reductions, products, attention, spatial, dropout,
+    derivatives
                the rules, each of which runs an operator on the local rows or declines
 
 Every choice in here follows from values that all ranks share, and never from a local shape.
@@ -29,8 +30,10 @@ from seqweave.sharded import (  # noqa: F401  # They register themselves.
     tracing,
     views,
 )
+from seqweave.sharded.attention import rules  # noqa: F401
+from seqweave.sharded.attention.declared import split_by_heads
 from seqweave.sharded.proxy import Sharded
 from seqweave.sharded.ranks import SequenceGroup
 from seqweave.sharded.tensor import cut_evenly, whole
 
-__all__ = ["SequenceGroup", "Sharded", "cut_evenly", "whole"]
+__all__ = ["SequenceGroup", "Sharded", "cut_evenly", "split_by_heads", "whole"]

@@ -79,7 +79,9 @@ def _by_rule(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(func)[0]
     if name in ON_ANY_PROXY:
         return RULES[name](func, *args, **kwargs)
-    if isinstance(func, HigherOrderOperator):  # Its body asks for itself.
+    if isinstance(func, HigherOrderOperator):  # Without a rule, its body asks for itself.
+        if name in RULES:
+            return RULES[name](func, *args, **kwargs)
         return call_past_torch_function(func, args, kwargs)
     if is_below_autograd() or under_functorch() or has_dual_level():
         return natively(func, *args, **kwargs)

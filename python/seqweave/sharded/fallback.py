@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from seqweave.compiling import between_graphs
 from seqweave.sharded import recipes, runs
 from seqweave.sharded.aliases import note_write
 from seqweave.sharded.history import gathered, has_own_node, local
@@ -116,6 +117,12 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
     # Below autograd, a result of another shape may be a weight's gradient.
     is_safe = not is_below_autograd() or result.shape == lead.shape
     return _cut_again(result, lead.cut) if is_safe else result
+
+
+@between_graphs
+def on_whole_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a function that is no operator of torch's."""
+    return gathering(function, *args, **kwargs)
 
 
 def _completed(func: Any, result: Any) -> Any:

@@ -36,6 +36,7 @@ class SequenceGroup:
         self.key = uuid4().hex
         BY_KEY[self.key] = self
         self.has_writing_graph = False  # a compiled one, that changes a proxy it is given
+        self.held_by_graphs: list[object] = []  # which know them only by their ids
         self.forms: dict[tuple[Any, ...], Any] = {}
         self.recipes: dict[bytes, Any] = {}
         self.forwards: list[nn.Module] = []  # that are running

@@ -39,6 +39,10 @@ class KernelOptions(NamedTuple):
     key_documents: Documents | None = None  # the keys' own boundaries; a piece may be empty
     overlapped: bool = False  # a hint: a transfer may need part of the device meanwhile
     softcap: float | None = None  # scores become softcap * tanh(scores / softcap), then masked
+    # Which of the whole attention's query heads, rows and keys the tensors hold.
+    heads: range = range(0)
+    rows: tuple[range, ...] = ()
+    keys: tuple[range, ...] = ()
 
 
 class KernelResult(NamedTuple):

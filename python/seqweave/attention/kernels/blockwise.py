@@ -1,6 +1,6 @@
 """Attention from matrix products, a strip of rows at a time, for what no fused kernel takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,10 @@ from seqweave.attention.kernels.base import (
 )
 from seqweave.attention.lossy_sums import LARGE
 from seqweave.tensors import at_least_fp32
+from seqweave.torch_private import with_autograd
+
+# From a strip's scores and its rows to new scores, each of which follows only from its own.
+Change = Callable[[Tensor, slice], Tensor]
 
 
 class _Strip(NamedTuple):
@@ -22,19 +26,22 @@ class _Strip(NamedTuple):
     keys: slice
     scores: Tensor  # [B, h, rows, keys]
     keep: Tensor | None  # dropout's factors
-    slopes: Tensor | None  # of the soft cap at each score, in backward
+    slopes: Tensor | None  # of the soft cap and the change at each score, in backward
 
 
 class Blockwise(Kernel):
     name = "sdpa (math)"
     abilities = ABILITIES - {"window", "grouped_heads", "packed_documents", "packed_bands"}
 
+    def __init__(self, change: Change | None = None) -> None:
+        self._change = change
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
         out = q.new_empty(*q.shape[:3], v.shape[3])
         q, k, v = _head_major(q, k, v)
         lse = q.new_empty(q.shape[:3])
         seed = int(torch.randint(2**62, (), device="cpu")) if options.dropout_p else 0
-        for rows, keys, scores, keep, _ in _strips(q, k, options, seed):
+        for rows, keys, scores, keep, _ in _strips(q, k, options, seed, self._change):
             weights, peak, total = _exponentials(scores)
             lse[:, :, rows] = (peak + total.log()).squeeze(-1)
             weights = weights if keep is None else weights.mul_(keep)
@@ -57,7 +64,7 @@ class Blockwise(Kernel):
         if options.mask is not None and options.mask_grad:
             dmask = torch.zeros_like(options.mask, dtype=q.dtype)
         row_terms = (grad * out).sum(-1, keepdim=True)
-        strips = _strips(q, k, options, result.memo, with_slopes=True)
+        strips = _strips(q, k, options, result.memo, self._change, with_slopes=True)
         for rows, keys, scores, keep, slopes in strips:
             weights = _weights(scores, result.lse[:, :, rows, None], options.mask is not None)
             dweights = grad[:, :, rows] @ v[:, :, keys].mT
@@ -92,6 +99,20 @@ def _weights(scores: Tensor, lse: Tensor, is_biased: bool) -> Tensor:
     return weights.mul_(share.masked_fill_(is_rounding, 0).exp_().div_(total))
 
 
+def _changed(
+    change: Change, scores: Tensor, rows: slice, slopes: Tensor | None, with_slopes: bool
+) -> tuple[Tensor, Tensor | None]:
+    if not with_slopes:
+        return change(scores, rows), None
+    with with_autograd():
+        changed = change(scores.requires_grad_(), rows)
+        own = torch.zeros_like(scores)
+        if changed.requires_grad:
+            (own,) = torch.autograd.grad(changed, scores, torch.ones_like(changed))
+    own = own.masked_fill(changed == -torch.inf, 0)
+    return changed.detach(), own if slopes is None else own * slopes
+
+
 def _head_major(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2).to(at_least_fp32(x.dtype)).contiguous() for x in tensors]
 
@@ -101,7 +122,12 @@ def _mask_strip(mask: Tensor, rows: slice, keys: slice) -> Tensor:
 
 
 def _strips(
-    q: Tensor, k: Tensor, options: KernelOptions, seed: int, with_slopes: bool = False
+    q: Tensor,
+    k: Tensor,
+    options: KernelOptions,
+    seed: int,
+    change: Change | None,
+    with_slopes: bool = False,
 ) -> Iterator[_Strip]:
     batch, heads, length, _ = q.shape
     scores_at_once = 2**21 if q.is_cpu else 2**26
@@ -116,6 +142,8 @@ def _strips(
             scores.div_(options.softcap).tanh_()
             slopes = 1 - scores.square() if with_slopes else None
             scores.mul_(options.softcap)
+        if change is not None:
+            scores, slopes = _changed(change, scores, rows, slopes, with_slopes)
         if options.mask is not None:
             scores += _mask_strip(options.mask, rows, keys)
         if options.causal:

@@ -1,6 +1,6 @@
 """FlashAttention 2, 3 and 4 and SageAttention, imported when they are asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -156,20 +156,34 @@ class FlashAttention4(FusedKernel, LibraryKernel):
         )
 
 
-class SageAttention(LibraryKernel):
-    name = "sage"
-    abilities = frozenset({"causal", "scale", "documents", "grouped_heads"})
-    module = "sageattention"
+class ForwardOnly(Kernel):
+    """A library's `function(q, k, v, is_causal, scale)`, which gives no log-sum-exp."""
+
+    abilities = frozenset({"causal", "scale", "documents"})
+
+    def __init__(self, name: str, function: Callable[..., Tensor]) -> None:
+        self.name, self._function = name, function
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
-        # Version 1 centres k in place, and later chunks may read the same keys.
-        out = self.library.sageattn(
-            q, k.clone(), v, tensor_layout="NHD", is_causal=options.causal, sm_scale=options.scale
-        )
-        return KernelResult(out)
+        # SageAttention 1 centres k in place, and later chunks may read the same keys.
+        return KernelResult(self._function(q, k.clone(), v, options.causal, options.scale))
 
 
-BY_NAME = {
+class SageAttention(ForwardOnly, LibraryKernel):
+    """One of its functions, with that function's own options."""
+
+    abilities = ForwardOnly.abilities | {"grouped_heads"}
+    module = "sageattention"
+
+    def __init__(self, function: str = "sageattn", **keywords: Any) -> None:
+        def attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> Any:
+            usual = {"tensor_layout": "NHD", "is_causal": is_causal, "sm_scale": scale}
+            return getattr(self.library, function)(q, k, v, **usual, **keywords)
+
+        super().__init__("sage" if function == "sageattn" else function, attend)
+
+
+BY_NAME: dict[str, Kernel] = {
     kernel.name: kernel
     for kernel in (FlashAttention2(), FlashAttention3(), FlashAttention4(), SageAttention())
 }

@@ -1,5 +1,6 @@
 """Any callable `f(q, k, v)` as a kernel, differentiated by its own autograd."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from seqweave.attention.kernels.base import Gradients, Kernel, KernelOptions, Ke
 from seqweave.backward_graph import leaves_from
 from seqweave.torch_private import inner_saving_hooks
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]
+HEAD_RANGE = "head_range"  # A callable with such a parameter is told which query heads it has.
 
 
 class _Graph(NamedTuple):
@@ -40,11 +42,13 @@ class PlainKernel(Kernel):
     def __init__(self, function: Attention) -> None:
         self.name = _name(function)
         self._function = function
+        self._takes_heads = takes_heads(function)
         self._records = torch.is_grad_enabled()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions) -> KernelResult:
+        told = {HEAD_RANGE: options.heads} if self._takes_heads else {}
         if not self._records:
-            return KernelResult(self._function(q, k, v))
+            return KernelResult(self._function(q, k, v, **told))
         saved: list[Tensor] = []
 
         def keep(tensor: Tensor) -> int:
@@ -54,7 +58,7 @@ class PlainKernel(Kernel):
         anchor = torch.empty(0, requires_grad=options.training)
         with torch.enable_grad(), inner_saving_hooks(keep, saved.__getitem__):
             inputs = _Entry.apply(anchor, [q, k, v])
-            out = self._function(*inputs)
+            out = self._function(*inputs, **told)
         if not isinstance(out, Tensor):
             return KernelResult(out)
         if out.requires_grad and leaves_from(get_gradient_edge(out).node, inputs[0].grad_fn):
@@ -88,6 +92,14 @@ class PlainKernel(Kernel):
             for x, dx in zip((q, k, v), grads, strict=True)
         )
         return dq, dk, dv, None
+
+
+def takes_heads(function: Callable[..., Any]) -> bool:
+    try:
+        called = function.forward if isinstance(function, torch.nn.Module) else function
+        return HEAD_RANGE in inspect.signature(called).parameters
+    except (TypeError, ValueError):  # A builtin shows no signature.
+        return False
 
 
 def _name(function: Callable[..., Any]) -> str:

@@ -36,7 +36,9 @@ def _forward(
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
 ) -> Tensor:
-    if rotary_emb is None or encoder_hidden_states is not None:
+    kernel = kernel_of(attn.processor)
+    has_kernel = kernel == "sdpa" or (kernel is not None and attention_mask is None)
+    if rotary_emb is None or encoder_hidden_states is not None or not has_kernel:
         arguments = hidden_states, encoder_hidden_states, attention_mask, rotary_emb
         return cast(Tensor, attn.processor(attn, *arguments))
     if attn.fused_projections:
@@ -47,7 +49,6 @@ def _forward(
     # Wan's tables are [1, s, 1, D], of which it reads every other column.
     cos, sin = rotary_emb[0][0, :, 0, ::2], rotary_emb[1][0, :, 0, 1::2]
     transform = NormRope(attn.norm_q.weight, attn.norm_k.weight, attn.norm_q.eps, cos, sin)
-    kernel = kernel_of(attn.processor)
     output = attend(
         q, k, v, attn_mask=attention_mask, qk_transform=transform, kernel=kernel
     ).flatten(2)

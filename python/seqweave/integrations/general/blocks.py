@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from seqweave.integrations.installed import unwrap
 from seqweave.torch_private import Convolution, children_of
 
-_LISTS = nn.ModuleList, nn.Sequential
+_LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 _COARSEST_ROWS = 16  # that a VAE folds into one
 
 

@@ -13,8 +13,8 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.general.blocks import main_argument
 from seqweave.integrations.patching import Arguments, Patch
 from seqweave.sharded import SequenceGroup, Sharded, runs, whole
+from seqweave.sharded.attention.exchange import attention_among
 from seqweave.sharded.dispatch import as_operator
-from seqweave.sharded.products import attention_among
 from seqweave.sharded.recipes import step
 from seqweave.sharded.tensor import fitted, operand, placed
 

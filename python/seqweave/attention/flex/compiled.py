@@ -1,0 +1,107 @@
+"""Attends to a tiling with torch's compiled FlexAttention."""
+
+from functools import cache
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from seqweave.attention.flex.tables import FULL, PARTIAL
+from seqweave.attention.flex.tilings import Mod, Tiling
+from seqweave.torch_private import may_vary, with_autograd, without_recompile_limit
+
+_SMALLEST = 16  # side of a product in Triton
+_STEPS = "BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"
+_LISTS = (
+    *("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"),
+    *("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"),
+)
+
+
+def takes(q: Tensor, v: Tensor, tiling: Tiling) -> bool:
+    is_large = min(q.shape[3], v.shape[3]) >= _SMALLEST and gcd(*tiling.block) % _SMALLEST == 0
+    return q.is_cuda and q.dtype != torch.float64 and is_large
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, sees: Mod, changed: Mod | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    if "lists" not in tiling.derived:
+        with torch.inference_mode(False):
+            tiling.derived["lists"] = _lists(tiling)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    for x in q, k, v:
+        may_vary(x, 2)
+    step = gcd(*tiling.block, 128)
+    # Its kernel for decoding would be compiled apart for each short call.
+    options = {"BACKEND": "TRITON"} | (dict.fromkeys(_STEPS, step) if step < 128 else {})
+    with without_recompile_limit():
+        arguments = tiling.derived["lists"], tiling.block, sees, changed, scale, options
+        out, lse = _compiled()(q, k, v, *arguments)
+    return out.transpose(1, 2), lse
+
+
+def backward(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Torch's backward takes only its own forward's results, so that runs again.
+
+    The merged output is a mean of such results, weighted by their log-sum-exps.
+    """
+    with with_autograd():
+        inputs = [x.detach().requires_grad_() for x in arguments[:3]]
+        own_out, own_lse = forward(*inputs, *arguments[3:])
+    weights = (own_lse.detach() - lse).exp().nan_to_num(0).transpose(1, 2)
+    gains = (grad.to(lse.dtype) * (own_out.detach().to(lse.dtype) - out)).sum(-1)
+    grads = (grad * weights[..., None]).to(grad.dtype), (gains * weights).transpose(1, 2)
+    with with_autograd():
+        return torch.autograd.grad((own_out, own_lse), inputs, grads)
+
+
+def _lists(tiling: Tiling) -> dict[str, Tensor]:
+    lists = []
+    for kinds in tiling.kinds, tiling.kinds.mT:
+        for kind in PARTIAL, FULL:
+            is_listed = (kinds == kind).byte().contiguous()
+            counts = is_listed.sum(-1, dtype=torch.int32)
+            indices = is_listed.argsort(dim=-1, descending=True, stable=True).int()
+            lists += may_vary(counts, 2), may_vary(indices, 2, 3)
+    for table in tiling.rows.positions, tiling.keys.positions, *(tiling.bounds or ()):
+        may_vary(table, 0)
+    if tiling.gaps is not None:
+        may_vary(tiling.gaps[0], 0)
+        may_vary(tiling.gaps[1], 2, 3)
+    return dict(zip(_LISTS, lists, strict=True))
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lists: dict[str, Any],
+    block: tuple[int, int],
+    sees: Mod,
+    changed: Mod | None,
+    scale: float,
+    options: Any,
+) -> tuple[Tensor, Tensor]:
+    mask = BlockMask((q.shape[2], k.shape[2]), **lists, BLOCK_SIZE=block, mask_mod=sees)
+    out, others = flex_attention(
+        q,
+        k,
+        v,
+        changed,
+        mask,
+        scale,
+        enable_gqa=True,
+        kernel_options=options,
+        return_aux=AuxRequest(lse=True),
+    )
+    assert others.lse is not None
+    return out, others.lse
+
+
+@cache
+def _compiled() -> Any:
+    # Run eagerly, it would hold all scores and read no list.
+    return torch.compile(_attend, fullgraph=True)

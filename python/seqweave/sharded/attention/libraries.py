@@ -1,0 +1,162 @@
+"""FlashAttention's and SageAttention's functions, which ask no tensor subclass before they run."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from seqweave.attention.kernel_choice import named_kernel
+from seqweave.attention.kernels.base import Kernel
+from seqweave.attention.kernels.libraries import SageAttention
+from seqweave.compiling import in_graph, only_inlined
+from seqweave.sharded.attention.documents import attend_batch, attend_documents
+from seqweave.sharded.fallback import on_whole_tensors
+from seqweave.sharded.proxy import Proxy, Sharded
+
+_FLASH = [
+    f"flash_attn_{lengths}{packing}func"
+    for lengths in ("", "varlen_")
+    for packing in ("", "kvpacked_", "qkvpacked_")
+]
+_SAGE = ["sageattn", "sageattn_varlen"] + [
+    f"sageattn_qk_int8_pv_{kind}"
+    for kind in ("fp16_triton", "fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")
+]
+LIBRARIES = {  # a module, its kernel, and its functions
+    "flash_attn.flash_attn_interface": ("flash2", _FLASH),
+    "flash_attn_interface": ("flash3", _FLASH),
+    "flash_attn_3.flash_attn_interface": ("flash3", _FLASH),
+    "flash_attn.cute.interface": ("flash4", _FLASH),
+    "sageattention": ("sage", _SAGE),
+}
+# They tune a kernel, or repeat what the boundaries say.
+_HINTS = {"deterministic", "num_splits", "pack_gqa", "sm_margin", "min_seqlen_k"}
+_HINTS |= {"max_seqlen", "max_seqlen_q", "max_seqlen_k"}
+_SAGES_OWN = {"quantization_backend", "qk_quant_gran", "pv_accum_dtype", "smooth_k", "smooth_v"}
+
+
+class _Function(NamedTuple):
+    original: Callable[..., Any]
+    signature: inspect.Signature
+    kernel: str
+
+
+_FUNCTIONS: list[_Function] = []
+
+
+@cache
+def route_libraries() -> None:
+    """All that are installed: one that only some ranks had imported would be split only there."""
+    for module, (kernel, names) in LIBRARIES.items():
+        with suppress(Exception):  # A build for another torch raises anything.
+            library = import_module(module)
+            for name in filter(vars(library).__contains__, names):
+                _route(inspect.unwrap(getattr(library, name)), kernel)
+
+
+def _route(function: Any, kernel: str) -> None:
+    """The function itself changes, since models have imported it and stored it in many places."""
+    if not isinstance(function, FunctionType) or function.__closure__:
+        return
+    signature = inspect.signature(function)
+    is_routed = any(function is known.original for known in _FUNCTIONS)
+    # Before it had that argument, nothing shows whether it returns a tensor or a pair.
+    if is_routed or (kernel == "flash3" and "return_attn_probs" not in signature.parameters):
+        return
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    _FUNCTIONS.append(_Function(original, signature, kernel))
+    function.__kwdefaults__ = {"_to": (_routed, original, len(_FUNCTIONS) - 1)}
+    function.__code__, function.__defaults__ = _redirected.__code__, None
+    vars(function)["__wrapped__"] = original
+
+
+@only_inlined(with_callees=False)
+def _redirected(*args: Any, _to: Any, **kwargs: Any) -> Any:
+    return _to[0](_to[1], _to[2], args, kwargs)
+
+
+@only_inlined(with_callees=False)
+def _routed(original: Any, number: int, args: Any, kwargs: Any) -> Any:
+    if not any([isinstance(x, Proxy) for x in (*args, *kwargs.values())]):
+        return original(*args, **kwargs)
+    out = _split(number, *args, **kwargs)
+    return on_whole_tensors(original, args, kwargs) if out is None else out
+
+
+@in_graph
+def _split(number: int, *args: Any, **kwargs: Any) -> Any:
+    """None if the call asks for more than `sw.attention` does."""
+    function = _FUNCTIONS[number]
+    parameters = function.signature.parameters
+    given = {
+        name: x
+        for name, x in function.signature.bind(*args, **kwargs).arguments.items()
+        if name not in _HINTS and (isinstance(x, Tensor) or x != parameters[name].default)
+    }
+    given.pop("kwargs", None)  # SageAttention ignores them.
+    q, k, v = _unpacked(given)
+    options = {
+        "is_causal": given.pop("causal", given.pop("is_causal", False)),
+        "window": given.pop("window_size", (None, None)),
+        "scale": given.pop("softmax_scale", given.pop("sm_scale", None)),
+        "dropout_p": given.pop("dropout_p", 0.0),
+        "softcap": given.pop("softcap", None) or None,
+        "kernel": _kernel(function, given),
+    }
+    both = given.pop("cu_seqlens", None)
+    edges = given.pop("cu_seqlens_q", both), given.pop("cu_seqlens_k", both)
+    is_heads_first = "tensor_layout" in parameters and given.pop("tensor_layout", None) is None
+    is_packed = edges[0] is not None and edges[1] is not None
+    is_usual = all(x.ndim == 4 - is_packed and x.dtype.itemsize > 1 for x in (q, k, v))
+    if given or not is_usual or not any(isinstance(x, Sharded) for x in (q, k, v)):
+        return None
+    if is_heads_first:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = (
+        attend_documents(q, k, v, *edges, **options)
+        if is_packed
+        else attend_batch(q, k, v, **options)
+    )
+    if out is NotImplemented:
+        return None
+    out = out.transpose(1, 2) if is_heads_first else out.contiguous()
+    return (out, None) if function.kernel == "flash4" else out
+
+
+def _unpacked(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    if "qkv" in given and "num_heads_q" not in given:
+        return tuple(given.pop("qkv").unbind(-3))
+    if "qkv" in given:
+        qkv, heads = given.pop("qkv"), given.pop("num_heads_q")
+        return tuple(qkv.split([heads, *[(qkv.shape[-2] - heads) // 2] * 2], -2))
+    keys = given.pop("kv").unbind(-3) if "kv" in given else (given.pop("k"), given.pop("v"))
+    return given.pop("q"), *keys
+
+
+def _kernel(function: _Function, given: dict[str, Any]) -> Kernel | None:
+    if function.kernel != "sage":
+        return _installed(function.kernel)
+    name = function.original.__name__.removesuffix("_varlen")
+    own = tuple((key, given.pop(key)) for key in sorted(_SAGES_OWN & given.keys()))
+    return _sage(name, own if name == function.original.__name__ else ())
+
+
+@cache  # Compiled graphs hold only its id.
+def _sage(function: str, keywords: tuple[tuple[str, Any], ...]) -> Kernel:
+    return SageAttention(function, **dict(keywords))
+
+
+def _installed(name: str) -> Kernel | None:
+    """None for an old build, which has other operators. Torch's own then stand for it."""
+    try:
+        kernel: Any = named_kernel(name)
+    except ValueError:
+        return None
+    is_old = name == "flash2" and not hasattr(kernel.library, "_wrapped_flash_attn_forward")
+    return None if is_old else kernel
