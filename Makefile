@@ -90,5 +90,6 @@ gpu-check:
 	$(IN_PLACE) -m benchmarks.host
 	$(IN_PLACE) -m benchmarks.blocks --modes eager
 	$(IN_PLACE) -m benchmarks.one_rank
+	$(IN_PLACE) -m benchmarks.sparse
 	$(IN_PLACE) -m benchmarks.long_step
 	$(IN_PLACE) -m benchmarks.longest --only Llama-8B --modes default --rows 65536 131072

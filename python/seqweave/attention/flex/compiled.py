@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from seqweave.attention.flex.tables import FULL, PARTIAL
 from seqweave.attention.flex.tilings import Mod, Tiling
+from seqweave.attention.kernels.fused import aligned
 from seqweave.torch_private import may_vary, with_autograd, without_recompile_limit
 
 _SMALLEST = 16  # side of a product in Triton
@@ -31,7 +32,7 @@ def forward(
     if "lists" not in tiling.derived:
         with torch.inference_mode(False):
             tiling.derived["lists"] = _lists(tiling)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))  # Other strides would recompile.
     for x in q, k, v:
         may_vary(x, 2)
     step = gcd(*tiling.block, 128)

@@ -79,7 +79,12 @@ def recorded(name: str, function: Callable[..., Tensor], device: torch.device) -
         got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else repr(result)
         raise ValueError(f"{name} must give a tensor with no dimensions, got {got}")
     value = recorder.value_of(result)
-    return Formula(tuple(recorder.steps), value, tuple(recorder.operands))
+    if torch.is_grad_enabled() and result.requires_grad:
+        raise ValueError(
+            f"{name} reads a tensor that needs a gradient, and would give it none: detach it, or "
+            "pass a learned bias as attn_mask"
+        )
+    return Formula(tuple(recorder.steps), value, tuple(x.detach() for x in recorder.operands))
 
 
 class _Recorder(TorchFunctionMode):

@@ -16,6 +16,7 @@ from seqweave.attention.kernels.base import (
     KernelOptions,
     KernelResult,
 )
+from seqweave.torch_private import may_vary
 
 _OF_BANDS = {"causal", "window", "documents", "packed_documents", "packed_bands"}
 _NO_WEIGHT = 1e30
@@ -47,11 +48,6 @@ class Flex(Kernel):
         changed = None if score_mod is None else recorded("score_mod", score_mod, device)
         if changed is not None and not changed.steps and changed.result == (0, 0):
             changed = None
-        if changed and torch.is_grad_enabled() and any(x.requires_grad for x in changed.operands):
-            raise ValueError(
-                "score_mod reads a tensor that needs a gradient, and would give it none: detach "
-                "it, or pass a learned bias as attn_mask"
-            )
         return Flex(lists and table_of(lists), sees, changed)
 
     def with_own_operands(self) -> "Flex":
@@ -93,6 +89,8 @@ class Flex(Kernel):
         engine: Any = strips
         if q.is_cuda and (compiled := import_module(f"{__package__}.compiled")).takes(q, v, tiling):
             engine = compiled
+            for operand in (x for formula in self._formulas if formula for x in formula.operands):
+                may_vary(operand, *range(operand.dim()))
         (mask_mod, score_mod), rows, keys = self._formulas, tiling.rows, tiling.keys
         mods = tiling.mask_mod(mask_mod), tiling.score_mod(score_mod, options.softcap)
         tensors = rows.spread(q), keys.spread(k), keys.spread(v)

@@ -57,7 +57,7 @@ class FusedKernel(Kernel):
     ) -> Gradients:
         tensors = [*self._padded(q, k, v, grad, result.out), cast(Tensor, result.lse)]
         if not q.is_cpu:  # GPU kernels assume these layouts, unchecked
-            tensors[3:] = [_aligned(x) for x in tensors[3:]]
+            tensors[3:] = [aligned(x) for x in tensors[3:]]
         packed = options.documents is not None
         padded_q, padded_k, padded_v, grad, out, lse = (x[0] if packed else x for x in tensors)
         result = result._replace(out=out, lse=lse)
@@ -82,7 +82,7 @@ def widened(tensor: Tensor, width: int) -> Tensor:
     return wide
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """Contiguous, at a 16-byte boundary, and with the usual stride in dimensions of length 1."""
     if not tensor.is_contiguous() or tensor.storage_offset() * tensor.itemsize % 16:
         return tensor.clone(memory_format=torch.contiguous_format)
