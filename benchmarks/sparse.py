@@ -41,7 +41,7 @@ LONG = Case(131072, 40, 40, 128, dtype="bfloat16")
 def gathering_keys(
     q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup, mask: object
 ) -> Tensor:
-    """The scheme of torch's context parallelism, on our kernel, since torch's has no CPU backward."""
+    """The scheme of torch's context parallelism, on our kernel: torch's has no CPU backward."""
     k, v = (sw.all_gather(x, 1, group, check=False) for x in (k, v))
     return sw.attention(q, k, v, None, block_mask=mask)
 

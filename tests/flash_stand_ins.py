@@ -7,6 +7,7 @@ import torch
 
 from attention_cases import assert_matches, run_on_rank
 from seqweave.attention.kernels import libraries
+from seqweave.torch_private import with_autograd
 
 
 def _scores(q, k, scale, softcap, causal, left, right, pieces=None):
@@ -60,11 +61,12 @@ def _backward(tensors, *visibility, **packed):
         return _backward([x[None] for x in tensors], *visibility, _pieces(*tensors[1:3], **packed))
     dout, *inputs, out, lse = (x.to(tensors[5].dtype) for x in tensors[:6])
     inputs = q, k, v = [x.detach().requires_grad_() for x in inputs]
-    with torch.enable_grad():
+    with with_autograd():
         weights = (_scores(q, k, *visibility) - lse[..., None]).exp()
         gains = torch.einsum("bihd,bjhd->bhij", dout, _repeat(v, q))
         loss = (weights * (gains - torch.einsum("bihd,bihd->bhi", dout, out)[..., None])).sum()
-    for target, grad in zip(tensors[6:], torch.autograd.grad(loss, inputs), strict=True):
+        grads = torch.autograd.grad(loss, inputs)
+    for target, grad in zip(tensors[6:], grads, strict=True):
         target.copy_(grad)
 
 

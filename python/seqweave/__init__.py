@@ -20,6 +20,7 @@ from seqweave.collectives import (
     shard,
 )
 from seqweave.integrations.api import parallelize, unparallelize
+from seqweave.integrations.general.report import report
 from seqweave.plan.blocks import MaskBlock
 from seqweave.plan.orders import Order, balanced_order
 from seqweave.plan.problem import Pipeline
@@ -61,6 +62,7 @@ __all__ = [
     "recurrent",
     "reduce_scatter",
     "reduce_scatter_async",
+    "report",
     "scan",
     "shard",
     "shard_sizes",

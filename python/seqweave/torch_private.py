@@ -5,7 +5,7 @@ the compiler's insides in `compiling.py`, and the ring in `check/ring.py`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from itertools import count
 from typing import Any, NoReturn
@@ -60,6 +60,7 @@ __all__ = [
 uncompiled = torch._disable_dynamo  # The public one imports the compiler.
 under_functorch = torch._C._are_functorch_transforms_active
 torch_function_again = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+compiler_at_work = torch._C._dynamo.eval_frame.get_eval_frame_callback  # or else None
 copy_each = torch._foreach_copy_
 flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors
@@ -93,6 +94,12 @@ def is_tracing() -> bool:
     return TracingContext.try_get() is not None
 
 
+def is_fake_at_rest(x: Tensor) -> bool:
+    """Whether the compiler is looking at a fake tensor between two operators."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return isinstance(x, FakeTensor) and mode is None
+
+
 def break_graph(operator: Any) -> NoReturn:
     """For code that `is_tracing`: leave the call that led here to eager mode."""
     raise UnsupportedOperatorException(operator)
@@ -112,6 +119,16 @@ def with_autograd() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch.enable_grad(),
     ):
+        yield
+
+
+@contextmanager
+def with_vmap() -> Iterator[None]:
+    """Also inside a custom op that a dispatch mode has passed on."""
+    with ExitStack() as stack:
+        for name in "Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode":
+            key = getattr(torch._C.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 
@@ -230,6 +247,10 @@ def schemas_of(function: object) -> list[Any]:
     if isinstance(function, OpOverloadPacket):
         return list(function._schemas.values())
     return [function._schema] if isinstance(function, OpOverload) else []
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def forward_hooks_on(module: nn.Module) -> int:

@@ -24,6 +24,13 @@ class Notices:
             f"{reason}. That is exact, but takes more memory than tiles. See docs/memory.md",
         )
 
+    def unsplit(self, what: str, reason: str) -> None:
+        self._give(
+            f"seqweave runs much of {what} whole on every rank",
+            f"{reason}. Declare an attention kernel with sw.split_by_heads, or give a plan that "
+            "cuts the tokens earlier. sw.report lists the gathers. See docs/splitting.md",
+        )
+
     @uncompiled
     def _give(self, news: str, reason: str) -> None:
         if news not in self._given:

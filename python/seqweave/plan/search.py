@@ -29,6 +29,7 @@ MENU = (
 BALANCES = 0.5, 0.75, 1.0
 # Without gradients, this much time is worth paying to hold half the serial exchange's buffers.
 MEMORY_PRICE = 1.05
+LITTLE_MEMORY = 2**24  # bytes of those buffers, which are not worth any
 WIRE_PRICE = 0.01  # of a transfer's time, even if it is hidden: others may want the link too
 TIE = 1.01  # Within this, the earlier on the menu wins, and not the noise in the measured rates.
 FINALISTS, FINALIST_TIME = 5, 1.3  # how many, and at most how many times as slow as the first
@@ -69,8 +70,9 @@ def _scored(
     result *= problem.widths[2]
     by_heads = Pipeline(), Pipeline(share_heads=True)
     serial = max((x.elements_in_flight() for x in estimates if x.pipeline in by_heads), default=0)
+    is_weighed = serial * setting.item_bytes >= LITTLE_MEMORY and not setting.training
     for estimate in estimates:
-        held = estimate.elements_in_flight() if serial and not setting.training else 0
+        held = estimate.elements_in_flight() if is_weighed else 0
         if held + result <= MEMORY_LIMIT * (serial + result):
             price = MEMORY_PRICE if held > serial / 2 else 1.0
             passes = map(estimate.of_pass, (False, True)[: 1 + setting.training])

@@ -9,9 +9,10 @@
     dispatch   which rule takes a call, and the floor under them that nothing gets past
     fallback   what runs an operator that has no rule: gather its operands
     recipes    what a rule did, kept so that the C++ extension can do it again
+    meter      counts the work that is split, and that which is not
     tracing    what torch.compile needs of a proxy
     attributes, views, pointwise, shapes, reductions, products, attention, spatial, dropout,
-    derivatives
+    losses, derivatives
                the rules, each of which runs an operator on the local rows or declines
 
 Every choice in here follows from values that all ranks share, and never from a local shape.
@@ -22,6 +23,7 @@ from seqweave.sharded import (  # noqa: F401  # They register themselves.
     derivatives,
     dispatch,
     dropout,
+    losses,
     pointwise,
     products,
     reductions,

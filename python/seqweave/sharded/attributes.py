@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from seqweave.sharded.aliases import as_array, has_aliases
-from seqweave.sharded.fallback import natively, place_in_model, resizing
+from seqweave.sharded.fallback import natively, resizing
 from seqweave.sharded.history import local
+from seqweave.sharded.meter import place_in_model
 from seqweave.sharded.names import attribute_name, words
 from seqweave.sharded.proxy import Proxy, Sharded
 from seqweave.sharded.recipes import discard
@@ -82,7 +83,8 @@ def _pickle(func: Any, x: Proxy, protocol: int) -> Any:
 def _refuse_address(func: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     raise ValueError(
         f"{place_in_model()} hands a split tensor's address to a kernel that seqweave "
-        "cannot follow. Register that kernel with torch.library.custom_op, or pass it sw.whole(x)"
+        "cannot follow. If it is attention, declare it with sw.split_by_heads. Else register it "
+        "with torch.library.custom_op, or pass it sw.whole(x)"
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from seqweave.compiling import only_inlined
-from seqweave.sharded import recipes
+from seqweave.sharded import recipes, runs
 from seqweave.sharded.aliases import as_alias
 from seqweave.sharded.attributes import ON_ANY_PROXY, PLAIN_METHODS
 from seqweave.sharded.fallback import gathering, natively, resizing, written_by
@@ -20,6 +20,7 @@ from seqweave.sharded.history import dense, gathered, linked
 from seqweave.sharded.names import as_function, in_usual_words, may_view, name_of, takes
 from seqweave.sharded.pointwise import pointwise
 from seqweave.sharded.proxy import KEYS, Proxy, Sharded, WholeView
+from seqweave.sharded.shapes import FEWEST_ROWS
 from seqweave.sharded.tensor import RULES, Rule, cut_evenly
 from seqweave.sharded.views import VIEWS, gathered_view
 from seqweave.torch_private import (
@@ -152,12 +153,31 @@ def _on_whole_views(func: Any, operands: list[Tensor], args: Any, kwargs: dict[s
         if isinstance(image, Sharded):
             recipes.discard()
             return func(image, *args[1:], **kwargs)
+    writes = any(x is not None for x in written_by(func, args, kwargs))
+    if name_of(func)[1] and len(operands) > 1 and not writes and (frames := _by_frames(operands)):
+        recipes.discard()
+        args, kwargs = tree_map_only(Tensor, lambda x: frames.get(id(x), x), (args, kwargs))
+        return func(*args, **kwargs)
     first = gathered(operands[0])
     args, kwargs = tree_map_only(
         Tensor, lambda x: first if x is operands[0] else gathered(x), (args, kwargs)
     )
     result = recipes.step(func, *args, **kwargs)
     return operands[0] if result is first else result
+
+
+def _by_frames(operands: list[Tensor]) -> dict[int, Tensor]:
+    """Tokens that were gathered to be viewed as frames, by their id, with each frame cut."""
+    for x in operands:
+        if isinstance(x, WholeView) and x.origin is not None and x.is_contiguous():
+            source, ranks = x.origin.source, x.form.ranks
+            dim, count = source.cut.dim, source.ndim
+            is_framed = x.ndim == count + 1 and x.shape[:dim] == source.shape[:dim]
+            is_framed = is_framed and x.shape[dim + 2 :] == source.shape[dim + 1 :]
+            is_few = is_framed and x.shape[dim] * ranks.size <= runs.MOST_RUNS
+            if is_few and x.shape[dim + 1] >= FEWEST_ROWS * ranks.size:
+                return {id(x): cut_evenly(x, dim + 1, ranks)}
+    return {}
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,6 @@
 """An operator that has no rule runs on gathered operands, which is always exact."""
 
 import logging
-import traceback
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from seqweave.compiling import between_graphs
 from seqweave.sharded import recipes, runs
 from seqweave.sharded.aliases import note_write
 from seqweave.sharded.history import gathered, has_own_node, local
+from seqweave.sharded.meter import note_gather, on_own_rows, place_in_model
 from seqweave.sharded.names import is_in_place, name_of, updates_statistics, written_by_schema
 from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
 from seqweave.sharded.ranks import Cut, own
@@ -39,17 +39,10 @@ def natively(func: Any, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-def log_gather(func: Any, x: Tensor) -> None:
+def log_gather(func: Any, *split: Sharded) -> None:
+    note_gather(func, split)
     if _log.isEnabledFor(logging.INFO) and not is_tracing():
-        _log.info("%s gathers %s in %s", name_of(func)[0], list(x.shape), place_in_model())
-
-
-def place_in_model() -> str:
-    """For messages: the innermost line of code that is neither torch's nor seqweave's."""
-    for frame, line in traceback.walk_stack(None):
-        if str(frame.f_globals.get("__name__")).split(".")[0] not in ("torch", "seqweave"):
-            return f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}:{line})"
-    return "torch"
+        _log.info("%s gathers %s in %s", name_of(func)[0], list(split[0].shape), place_in_model())
 
 
 class _Copy:
@@ -91,7 +84,7 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
         return natively(func, *args, **kwargs)
     lead = next((x for x in sources.values() if isinstance(x, Sharded)), None)
     if lead is not None:
-        log_gather(func, lead)
+        log_gather(func, *(x for x in tree_leaves((args, kwargs)) if isinstance(x, Sharded)))
     marked = set(map(id, written))
     copies = {key: _Copy(x, key in marked) for key, x in sources.items()}
     given, named = tree_map(
@@ -122,7 +115,8 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
 @between_graphs
 def on_whole_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a function that is no operator of torch's."""
-    return gathering(function, *args, **kwargs)
+    with on_own_rows(0):
+        return gathering(function, *args, **kwargs)
 
 
 def _completed(func: Any, result: Any) -> Any:

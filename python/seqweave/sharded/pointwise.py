@@ -17,6 +17,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     writes = is_in_place(func) or kwargs.get("inplace", False)
     # A cut of length 1 may be broadcast, and then every rank needs that row.
     leads = [x for x in tensors if isinstance(x, Sharded) and runs.total(x.cut.runs) != 1]
+    if len(leads) > 1:  # A cut of each frame then passes to the residual stream, and stays.
+        leads.sort(key=lambda x: -runs.rounds(x.cut.runs))
     lead = args[0] if writes else tensors[0] if len(tensors) == 1 else leads[0] if leads else None
     if not isinstance(lead, Sharded):
         return NotImplemented

@@ -12,7 +12,7 @@ from seqweave.sharded.names import name_of
 from seqweave.sharded.proxy import Sharded
 from seqweave.sharded.ranks import once, summed
 from seqweave.sharded.recipes import step
-from seqweave.sharded.tensor import fitted, placed, rule
+from seqweave.sharded.tensor import fitted, local, placed, rule
 from seqweave.tensors import at_least_fp32
 
 _BATCH = "0123456789"  # labels for dimensions that have no letter
@@ -69,6 +69,22 @@ def _with_bias(func: Any, bias: Tensor, *factors: Tensor, **scales: Any) -> Any:
     left, right, out = (names[3 - ndim :] for names in ("bik", "bkj", "bij"))
     labels = out[ndim - bias.ndim :], left, right
     return _contracted(partial(func, **scales), (bias, *factors), labels, out, sums=False)
+
+
+@rule("_scaled_mm")
+def _quantized(func: Any, a: Any, b: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """With one scale, or one for each row. Scales by blocks have layouts of their own."""
+    scale = args[0] if args else kwargs.get("scale_a")
+    if not isinstance(a, Sharded) or a.cut.dim != 0 or runs.is_thin(a.cut.runs, a.cut.ranks.size):
+        return NotImplemented
+    if not isinstance(scale, Tensor) or not (scale.numel() == 1 or scale.shape == (len(a), 1)):
+        return NotImplemented
+
+    def rows(x: Any) -> Any:
+        return fitted(x, 0 if x is scale and scale.numel() > 1 else -1, a.cut)
+
+    named = {name: rows(x) for name, x in kwargs.items()}
+    return placed(step(func, local(a), *map(rows, (b, *args)), **named), a.cut)
 
 
 @rule("einsum")

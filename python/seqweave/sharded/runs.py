@@ -115,6 +115,13 @@ def sizes(runs: Runs, ranks: int) -> tuple[int, ...]:
     return tuple(held(runs, rank) for rank in range(ranks))
 
 
+@_remembered
+def rounds(runs: Runs) -> int:
+    """How many runs the first owner has."""
+    owners = [owner for _, owner in runs if owner != EVERY]
+    return owners.count(owners[0]) if owners else 0
+
+
 def is_whole(runs: Runs) -> bool:
     return all(owner == EVERY for _, owner in runs)
 

@@ -10,7 +10,10 @@ from seqweave.sharded import runs
 from seqweave.sharded.proxy import Proxy, Sharded
 from seqweave.sharded.recipes import step
 from seqweave.sharded.runs import EVERY
-from seqweave.sharded.tensor import fitted, local, operand, placed, rule
+from seqweave.sharded.tensor import Cut, cut_evenly, fitted, local, operand, placed, rule
+
+FEWEST_ROWS = 16  # on a rank
+MOST_WASTED = 0.02  # of a rank's work
 
 
 @rule("repeat")
@@ -60,10 +63,20 @@ def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     pieces = []
     held: list[tuple[int, int]] = []
     for x in tensors:
+        if _is_worth_cutting(x.shape[dim], cut):
+            x = cut_evenly(x, dim, cut.ranks)
         own_runs = x.cut.runs if isinstance(x, Sharded) and x.cut.dim == dim else None
         pieces.append(operand(x, cut.ranks) if own_runs is None else local(x))
         held.extend(own_runs or [(x.shape[dim], EVERY)])
     return placed(step(torch.cat, pieces, dim), cut, dim, runs.tidy(held))
+
+
+def _is_worth_cutting(length: int, cut: Cut) -> bool:
+    """Of whole rows that join split ones, such as text: all that follows then splits them too."""
+    size = cut.ranks.size
+    return length >= FEWEST_ROWS * size and length * (size - 1) >= MOST_WASTED * runs.total(
+        cut.runs
+    )
 
 
 @rule("stack")

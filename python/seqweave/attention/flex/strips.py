@@ -14,6 +14,7 @@ from seqweave.attention.kernels.base import Kernel, KernelOptions, KernelResult
 from seqweave.attention.kernels.blockwise import Blockwise
 from seqweave.attention.kernels.sdpa import CPU_FLASH
 from seqweave.tensors import at_least_fp32
+from seqweave.torch_private import with_vmap
 
 _ALL = slice(None)
 
@@ -149,4 +150,4 @@ def _on_grid(function: Mod, scores: int) -> Mod:
     for dim in reversed(range(4)):
         indices = (0 if place == dim else None for place in range(4))
         function = torch.vmap(function, (*[0] * scores, *indices))
-    return function
+    return with_vmap()(function)

@@ -15,6 +15,7 @@ from seqweave.integrations.patching import Arguments, Patch
 from seqweave.sharded import SequenceGroup, Sharded, runs, whole
 from seqweave.sharded.attention.exchange import attention_among
 from seqweave.sharded.dispatch import as_operator
+from seqweave.sharded.meter import note_attention
 from seqweave.sharded.recipes import step
 from seqweave.sharded.tensor import fitted, operand, placed
 
@@ -58,7 +59,10 @@ def _attend_as(x: Sharded, q: Tensor, k: Tensor, v: Tensor, fields: Any, **optio
     tables = [y if y is None else rows(y, y.dim() - 2) for y in (cos, sin)]
     parts = () if fields is None else (rows(q_weight), rows(k_weight), eps, *tables, interleaved)
     out = step(_on_rows, ranks, sizes, rows(q, 1), rows(k, 1), rows(v, 1), *parts, **options)
-    return placed(out, cut) if is_split else out
+    if not is_split:
+        return out
+    note_attention(q, k.shape[1])
+    return placed(out, cut)
 
 
 def _on_rows(

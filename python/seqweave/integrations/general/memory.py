@@ -20,6 +20,7 @@ from seqweave.integrations.row_tiles import RowTiles, needs_tiles, obstacle_in
 from seqweave.integrations.settings import modules_of
 from seqweave.randomness import rank_stream
 from seqweave.sharded import Sharded, runs
+from seqweave.sharded.meter import on_own_rows
 from seqweave.sharded.tensor import local, placed
 from seqweave.torch_private import (
     Dropout,
@@ -109,11 +110,13 @@ class _Tiled(Patch):
         sizes = runs.sizes(x.cut.runs, x.cut.ranks.size)
         if x.ndim != 3 or x.cut.dim != 1 or not needs_tiles(x.rows, sizes):
             return self.original(x)
-        if (reason := self._obstacle(x)) is not None:
+        with on_own_rows(0):
+            reason = self._obstacle(x)
+        if reason is not None:
             self.notices.untiled(type(self.module).__name__, reason)
             return self.original(x)
         rows = local(x)
-        with rank_stream(x.cut.ranks.rank):
+        with rank_stream(x.cut.ranks.rank), on_own_rows(x.cut.ranks.size):
             tiles = RowTiles(self.module, rows)
             (output,) = tiles.apply(lambda _, parts: [self.original(parts[0])], [rows])
         return placed(output, x.cut)

@@ -22,6 +22,7 @@ from seqweave.integrations.general.boundary import (
 from seqweave.integrations.general.fused import FusedAttention
 from seqweave.integrations.general.memory import patch_for_memory
 from seqweave.integrations.general.plan import Call, Plan
+from seqweave.integrations.general.report import Audit
 from seqweave.integrations.general.rowwise import Rowwise
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.notices import Notices
@@ -30,6 +31,7 @@ from seqweave.integrations.settings import Survey
 from seqweave.sharded import Sharded, whole
 from seqweave.sharded.history import shared
 from seqweave.torch_private import (
+    compiler_at_work,
     has_dual_level,
     tree_leaves,
     tree_map,
@@ -128,6 +130,7 @@ class SplitModel(_Parts):
         self, model: nn.Module, split: Split, plan: Plan, settings: Settings | None
     ) -> None:
         super().__init__(model, split, plan, settings)
+        self.audit, self.is_compiled = Audit(self._notices), False
         self.scope: ExitStack | None = None  # during a call; what it holds ends with the call
         self._arguments = checked_arguments(
             model, plan.inputs.get("", ()) if plan.is_strict else ()
@@ -166,6 +169,8 @@ class SplitModel(_Parts):
             return given
 
         self.scope.enter_context(self.running(type(model).__name__, prepare))
+        if not self.is_compiled and self.audit.is_due(model, given, self.split):
+            self.scope.enter_context(self.audit.counting(model, self.split))
         return self._arguments.passed(call.arguments, len(args))
 
     @uncompiled
@@ -204,6 +209,7 @@ class _Scope(Patch):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.model is None or self.owner.scope is not None:
             return self.original(*args, **kwargs)
+        self.owner.is_compiled = bool(compiler_at_work())
         try:
             with ExitStack() as self.owner.scope:
                 return self.original(*args, **kwargs)

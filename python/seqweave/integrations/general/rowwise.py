@@ -1,6 +1,7 @@
 """Modules that a plan hands plain rows, for kernels that sharded tensors cannot follow."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
 from seqweave.integrations.proof import SHORTEST, Flaw, Trial, flaws, woken
 from seqweave.sharded import Sharded, runs
+from seqweave.sharded.meter import on_own_rows
 from seqweave.sharded.tensor import fitted, operand, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
@@ -36,7 +38,9 @@ class Rowwise(Patch):
         if not (torch.compiler.is_compiling() and self._mode() in self._proved):
             self._prove(given[0], (args, kwargs))
         args, kwargs = tree_map_only(Tensor, partial(_rows, given[0]), (args, kwargs))
-        return tree_map_only(Tensor, partial(_placed, given[0]), self.original(*args, **kwargs))
+        with nullcontext() if torch.compiler.is_compiling() else on_own_rows(self.split.size):
+            output = self.original(*args, **kwargs)
+        return tree_map_only(Tensor, partial(_placed, given[0]), output)
 
     def _mode(self) -> tuple[bool, bool]:
         return self.module.training, torch.is_grad_enabled()
@@ -47,7 +51,9 @@ class Rowwise(Patch):
         length = min(max(runs.total(cut.runs), SHORTEST), _LONGEST)
         if length <= self._proved.get(mode, 0) or _is_thin(lead):
             return
-        if found := flaws_on_rows(self.module, self.original, lead, given, length):
+        with on_own_rows(0):
+            found = flaws_on_rows(self.module, self.original, lead, given, length)
+        if found:
             name = type(self.module).__name__
             raise ValueError(f"the plan calls {name} rowwise, but {min(found).reason}")
         self._proved[mode] = length

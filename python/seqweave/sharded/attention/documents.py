@@ -1,15 +1,14 @@
 """Attention in FlashAttention's terms: tokens come before heads, and documents lie end to end."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from seqweave.sharded import runs
-from seqweave.sharded.attention.exchange import attend, attention_among
+from seqweave.sharded.attention.exchange import Layout, attend, attention_among
 from seqweave.sharded.proxy import Sharded
 from seqweave.sharded.tensor import whole
 from seqweave.torch_private import break_graph, is_tracing, without_dispatch_modes, writes_to
@@ -61,7 +60,7 @@ def attend_documents(
     rows, keys = _on_host(row_edges), _on_host(key_edges)
     if not (_fits(rows, q) and _fits(keys, k)) or len(rows) != len(keys) or rows[-1] == 0:
         return NotImplemented
-    if rows == keys and (len(rows) > FEW + 1 or _is_in_order(q)) and len(rows) > 2:
+    if rows == keys and _suits_one_call(q, len(rows) - 1):
         parts = [attend_to(slice(rows[-1]), slice(rows[-1]), cu_seqlens=rows)]
     else:
         parts = _each_document(attend_to, q, v, rows, keys)
@@ -75,22 +74,22 @@ def attend_documents(
 def _each_document(
     attend_to: Callable[..., Any], q: Tensor, v: Tensor, rows: list[int], keys: list[int]
 ) -> list[Any]:
-    pairs = zip(pairwise(rows), pairwise(keys), strict=True)
-    return [
-        attend_to(slice(*down), slice(*across))
-        if across[0] < across[1]
-        else _zeros(q[slice(*down)], v)
-        for down, across in pairs
-        if down[0] < down[1]
-    ]
+    parts = []
+    for down, across in zip(*(starmap(slice, pairwise(x)) for x in (rows, keys)), strict=True):
+        if down.start < down.stop:
+            is_blind = across.start == across.stop
+            parts.append(_zeros(q[down], v) if is_blind else attend_to(down, across))
+    return parts
 
 
 def _zeros(q: Tensor, v: Tensor) -> Tensor:
     return torch.zeros_like(q[..., :1]).expand(-1, -1, v.shape[-1])
 
 
-def _is_in_order(x: Tensor) -> bool:
-    return isinstance(x, Sharded) and runs.is_simple(x.cut.runs, x.cut.ranks.size)
+def _suits_one_call(x: Tensor, documents: int) -> bool:
+    """Rows that all ranks hold between the samples would have it cut anew."""
+    layout = Layout.of(x.cut) if isinstance(x, Sharded) else None
+    return layout is not None and documents > (1 if layout[1:] == ((0, 0), None) else FEW)
 
 
 def _fits(edges: list[int], x: Tensor) -> bool:

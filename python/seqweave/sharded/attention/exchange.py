@@ -11,6 +11,7 @@ from seqweave.attention.kernels.base import Kernel
 from seqweave.compiling import unseen_sizes
 from seqweave.plan.orders import Order
 from seqweave.sharded import runs
+from seqweave.sharded.meter import note_attention, on_own_rows
 from seqweave.sharded.proxy import Sharded
 from seqweave.sharded.ranks import Cut, SequenceGroup, once, own, will_check
 from seqweave.sharded.recipes import step
@@ -22,7 +23,7 @@ from seqweave.torch_private import break_graph, is_tracing
 _PLACING = "is_causal", "window", "cu_seqlens", "blocks"
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """A cut in the words of `sw.attention`."""
 
     sizes: list[int]
@@ -30,7 +31,7 @@ class _Layout(NamedTuple):
     order: Order | None
 
     @staticmethod
-    def of(cut: Cut) -> "_Layout | None":
+    def of(cut: Cut) -> "Layout | None":
         held, ranks = cut.runs, cut.ranks.size
         lead, trail = [length if owner == EVERY else 0 for length, owner in (held[0], held[-1])]
         middle = held[1 if held[0][1] == EVERY else 0 : -1 if held[-1][1] == EVERY else None]
@@ -38,7 +39,7 @@ class _Layout(NamedTuple):
             return None
         owners = [owner for _, owner in middle]
         order = None if owners == sorted(owners) else Order(*zip(*middle, strict=True))
-        return _Layout([runs.held(middle, rank) for rank in range(ranks)], (lead, trail), order)
+        return Layout([runs.held(middle, rank) for rank in range(ranks)], (lead, trail), order)
 
 
 def attend(
@@ -88,6 +89,7 @@ def attend(
             )
         if attn_mask is not None and attn_mask.requires_grad and out.numel() == 0:
             out = out + attn_mask.sum().to(out.dtype)  # Else this rank would skip its backward.
+        note_attention(query, shapes[1][-2])
         return placed(out, cut)
     is_usual = (
         ndim in (3, 4) and shapes[0][:-3] == shapes[1][:-3] and shapes[1][:-1] == shapes[2][:-1]
@@ -101,7 +103,8 @@ def attend(
     options = chosen | options if knows_places else options | chosen  # No other kernel would do.
     options = {**options, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
     out = _exchanged(q, k, v, attn_mask, rows, keys, is_placed, options)
-    return out if isinstance(q, Sharded) or out is NotImplemented else whole(out)
+    note_attention(query, shapes[1][-2])
+    return out if isinstance(q, Sharded) else whole(out)
 
 
 def _tokens_cut(x: Tensor, other: Tensor | None, cut: Cut) -> Cut | None:
@@ -145,15 +148,15 @@ def _exchanged(
     return placed(step(_heads_first, q, k, v, mask, ranks, options), rows)
 
 
-def _layouts(rows: Cut, keys: Cut) -> tuple[_Layout, _Layout] | None:
+def _layouts(rows: Cut, keys: Cut) -> tuple[Layout, Layout] | None:
     """If one call can describe both."""
-    first, second = _Layout.of(rows), _Layout.of(keys)
+    first, second = Layout.of(rows), Layout.of(keys)
     return None if first is None or second is None or first[1:] != second[1:] else (first, second)
 
 
 def _alike(cut: Cut, rows: Cut) -> Cut:
     """A cut of the same tokens that `_layouts` takes, which keeps that of `rows` if it can."""
-    length, layout = runs.total(cut.runs), _Layout.of(rows)
+    length, layout = runs.total(cut.runs), Layout.of(rows)
     if layout is not None and layout[1:] == ((0, 0), None) and length == runs.total(rows.runs):
         return rows
     return cut._replace(runs=runs.tidy(runs.even(length, cut.ranks.size)))
@@ -174,7 +177,9 @@ def attention_among(
     """`sw.attention` on plain rows, for a rule."""
     group = ranks and ranks.group
     if not is_tracing():
-        return attention(q, k, v, group, check=ranks is not None and will_check(ranks), **options)
+        check = ranks is not None and will_check(ranks)
+        with on_own_rows(0):
+            return attention(q, k, v, group, check=check, **options)
     if not isinstance(options.get("kernel"), str | Kernel | Tensor | None):
         break_graph("attention with a callable kernel")
     with unseen_sizes(q):

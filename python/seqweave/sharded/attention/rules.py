@@ -18,7 +18,7 @@ from seqweave.sharded.history import linked, local, rows_of
 from seqweave.sharded.proxy import Proxy, Sharded
 from seqweave.sharded.tensor import placed, rule, whole
 from seqweave.tensors import at_least_fp32
-from seqweave.torch_private import is_tracing, schemas_of, torch_function_again
+from seqweave.torch_private import is_fake_at_rest, is_tracing, schemas_of, torch_function_again
 
 
 def _body_of(function: Any) -> Any:
@@ -114,6 +114,8 @@ class _Demand(NamedTuple):
     trains: bool
 
     def settle(self, x: Proxy) -> None:
+        if is_fake_at_rest(x.rows):
+            return
         x.doubt = None
         assert x.form.cut is not None
         with torch.set_grad_enabled(self.trains), torch_function_again():
