@@ -16,8 +16,9 @@ def sliding_tiles(blocks: int, heads: int) -> Tensor:
     places = torch.unravel_index(torch.arange(blocks), grid)
     seen = torch.ones(blocks, blocks, dtype=torch.bool)
     for place, length in zip(places, grid, strict=True):
-        reach = max(1, length // 4) if length >= 4 else 0
-        seen &= (place.clamp(reach, length - 1 - reach)[:, None] - place).abs() <= reach
+        width = max(1, length // 2)
+        first = (place - width // 2).clamp(0, length - width)[:, None]
+        seen &= (first <= place) & (place < first + width)
     return seen[None]
 
 
@@ -26,7 +27,7 @@ def radial(blocks: int, heads: int) -> Tensor:
     size = blocks // 16
     frame, place = torch.arange(blocks) // size, torch.arange(blocks) % size
     distance = (frame[:, None] - frame).abs().clamp(min=1)
-    reach = size / 2 ** (distance.log2().floor() + 1)
+    reach = size / 2 ** (distance.log2().floor() + 2)
     is_kept = (reach >= 1) | (distance % 4 == 0)
     return ((((place[:, None] - place).abs() < reach) & is_kept) | (frame == 0))[None]
 

@@ -77,8 +77,12 @@ def _eagerly(q, k, v, lists, block, sees, *rest):
         table = torch.zeros_like(is_listed).scatter(-1, indices.long(), is_listed)
         return table.expand(*q.shape[:2], -1, -1)
 
-    partly, fully, *turned = (dense(*list(lists.values())[at : at + 2]) for at in (0, 2, 4, 6))
-    assert torch.equal(turned[0].mT, partly) and torch.equal(turned[1].mT, fully)
+    by_row, full_by_row, *turned = (dense(*[*lists.values()][at : at + 2]) for at in (0, 2, 4, 6))
+    partly, fully = (table.mT for table in turned)
+    if q.requires_grad:  # This forward's results must be replaced.
+        assert not by_row.any() and not full_by_row.any()
+    else:
+        assert torch.equal(by_row, partly) and torch.equal(full_by_row, fully)
 
     def listed(b, h, row, key):
         at = b, h, row // block[0], key // block[1]

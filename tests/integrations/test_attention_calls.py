@@ -139,9 +139,11 @@ def joined(x, text):
 MANY = 2, 2, 7, 13, 14, 20, 26
 FLASH = {
     "plain": lambda x, t: flash("", *qkv(x), softmax_scale=0.3, deterministic=True),
-    "a window and a cap": lambda x, t: flash("", *qkv(x), causal=True, window_size=(3, 9), softcap=2.0),
+    "a window and a cap": lambda x, t: flash("", *qkv(x), 0, 1, True, 2.0, window_size=(3, 9)),
     "packed": lambda x, t: flash("qkvpacked_", torch.stack(qkv(x), 2), 0.0, None, True),
-    "one key head": lambda x, t: flash("kvpacked_", qkv(x)[0], torch.stack(qkv(x)[1:], 2)[:, :, :, :1]),
+    "one key head": lambda x, t: flash(
+        "kvpacked_", qkv(x)[0], torch.stack(qkv(x)[1:], 2)[:, :, :, :1]
+    ),
     "whole keys": lambda x, t: flash("", qkv(x)[0], *qkv(t)[1:]),
     "more keys, causal": lambda x, t: flash("", qkv(x)[0], *qkv(joined(t, x))[1:], causal=True),
     "fewer keys, causal": lambda x, t: flash("", qkv(x)[0], *qkv(x[:, 4:])[1:], causal=True),
@@ -305,6 +307,24 @@ def _kernel_used(group):
 
 def test_the_models_own_flash_does_the_work(ranks):
     ranks(2).run(_kernel_used)
+
+
+def _implementation(group):
+    from language_models import tiny, token_ids
+
+    model, kernel = tiny("llama").bfloat16(), libraries.BY_NAME["flash3"]
+    expected = model(token_ids()).logits
+    with stand_ins(), mock.patch.object(kernel, "run", wraps=kernel.run) as spy:
+        sw.parallelize(model, group)(token_ids())
+        assert not spy.called
+        model.config._attn_implementation = "flash_attention_3"
+        torch.testing.assert_close(model(token_ids()).logits, expected, atol=0.05, rtol=0.05)
+        assert spy.called
+
+
+def test_a_language_models_attn_implementation_is_its_kernel(ranks):
+    pytest.importorskip("transformers")
+    ranks(2).run(_implementation)
 
 
 def _research(group, name, batch):

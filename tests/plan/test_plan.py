@@ -1,5 +1,6 @@
 """Plans, replayed for all ranks in one process."""
 
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 
 import seqweave as sw
 from attention_cases import mask_blocks, orders, owners_of, pipelines, sizes_in, visible
+from benchmarks.sparse_masks import BLOCK, block_mask
 from properties import chance, for_all, one_of, sorted_points
 from seqweave.attention.coverage import coverages
+from seqweave.attention.flex.tables import Lists, table_of
 from seqweave.plan import cost, search
 from seqweave.plan.bands import Band, Native, split_for_kernel
 from seqweave.plan.footprint import footprint
@@ -202,6 +205,26 @@ def test_shared_heads_balance_the_cost(ranks, heads, pattern):
     costs = costs_of(work, before)
     assert sum(costs) == heads * before[-1] == heads * job.pattern.area
     assert max(costs) <= 1.01 * sum(costs) / ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 64])
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_heads_of_unequal_cost_are_balanced(ranks, by_rows):
+    generator, blocks = torch.Generator().manual_seed(0), 256
+    density = torch.rand(12, 1, 1, generator=generator) ** 3 * (torch.arange(12) != 5).view(
+        -1, 1, 1
+    )
+    seen = (torch.rand(12, blocks, blocks, generator=generator) < density).tril()
+    job = problem(ranks, blocks * BLOCK, 12)
+    job = dataclasses.replace(job, pattern=table_of(Lists.of(block_mask(seen))).pattern)
+    division = {"row_groups": ranks, "balance": 1} if by_rows else {}
+    by_row = seen.sum(-1).repeat_interleave(BLOCK, 1)
+    costs = [
+        sum(int(by_row[c.heads, r.start : r.stop].sum()) for c in chunks for r in c.rows)
+        for chunks in divide(job, sw.Pipeline(3, share_heads=True, **division))
+    ]
+    assert sum(costs) == by_row.sum()
+    assert max(costs) <= (1.1 if by_rows else 1.01) * sum(costs) / ranks
 
 
 @pytest.mark.parametrize(("ranks", "heads"), [(2, 3), (8, 12), (16, 12), (64, 40)])

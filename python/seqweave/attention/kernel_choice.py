@@ -1,6 +1,7 @@
 """Turns the `kernel=` argument into a kernel, and refuses what that kernel cannot do."""
 
 from collections import ChainMap
+from typing import Any
 
 from torch import Tensor
 
@@ -39,6 +40,16 @@ def named_kernel(choice: KernelChoice | Tensor | Exception) -> Kernel | None:
     except ImportError as error:
         raise ValueError(f"kernel {choice!r} is not installed: {error}") from error
     return kernel
+
+
+def installed_kernel(name: str) -> Kernel | None:
+    """For a model's own choice. None if its build is too old, and torch's must stand for it."""
+    try:
+        kernel: Any = named_kernel(name)
+    except ValueError:
+        return None
+    is_old = name == "flash2" and not hasattr(kernel.library, "_wrapped_flash_attn_forward")
+    return None if is_old else kernel
 
 
 def sparsity_of(kernel: Kernel | None) -> SparsePattern | None:

@@ -61,7 +61,7 @@ def tiles(
         queries, outs = (holding(x[index], "q_heads") for x in (line.inbound, line.outbound))
         for q, out, kv in product(queries, outs, keys):
             for heads in _uniform_groups(problem, chunk.heads, kv.slabs[rank].kv_heads):
-                span = (*(x.slabs[rank].rows for x in (q, out, kv)), len(heads))
+                span = q.slabs[rank].rows, out.slabs[rank].rows, kv.slabs[rank].rows, len(heads)
                 if span not in calls:
                     calls[span] = list(_calls(problem, *span, native, most_keys))
                 for call in calls[span]:
@@ -107,7 +107,7 @@ def _of_blocks(seen: Rows, rows: Rows, keys: Rows) -> Iterator[KernelCall]:
     """One call, in which the kernel skips the empty blocks."""
     if read := intersect(seen, keys):
         span = intersect(keys, (range(read[0].start, read[-1].stop),))
-        band = Band(*(range(sum(map(len, runs))) for runs in (rows, span)))
+        band = Band(range(sum(map(len, rows))), range(sum(map(len, span))))
         yield KernelCall(band, read != seen, joined=(rows, span))
 
 

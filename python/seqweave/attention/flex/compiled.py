@@ -1,7 +1,7 @@
 """Attends to a tiling with torch's compiled FlexAttention."""
 
 from functools import cache
-from math import gcd
+from math import e, gcd, log2
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ _LISTS = (
     *("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"),
     *("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"),
 )
+_ROW_COUNTS = "kv_num_blocks", "full_kv_num_blocks"
 
 
 def takes(q: Tensor, v: Tensor, tiling: Tiling) -> bool:
@@ -27,40 +28,78 @@ def takes(q: Tensor, v: Tensor, tiling: Tiling) -> bool:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, sees: Mod, changed: Mod | None, scale: float
+    q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    if "lists" not in tiling.derived:
-        with torch.inference_mode(False):
-            tiling.derived["lists"] = _lists(tiling)
+    return _run(q, k, v, _lists(tiling), tiling, *arguments)
+
+
+def backward(
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiling: Tiling,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    """Torch offers its backward only behind its forward.
+
+    So a forward runs over no blocks, and what it saved is exchanged for the real values.
+    """
+    lists, saved = _lists(tiling), list[Tensor]()
+    idle = {name: may_vary(torch.zeros_like(lists[name]), 2) for name in _ROW_COUNTS}
+
+    def keep(tensor: Tensor) -> int:
+        saved.append(tensor.detach())
+        return len(saved) - 1
+
+    with with_autograd(), torch.autograd.graph.saved_tensors_hooks(keep, saved.__getitem__):
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        own_out, _ = _run(inputs[0], inputs[1], inputs[2], lists | idle, tiling, *arguments)
+    real = {idle[name].data_ptr(): lists[name] for name in idle}
+    saved[:] = (real.get(x.data_ptr(), x) for x in saved)
+    own_out.data.copy_(out)
+    callers = {x.data_ptr() for x in tiling.operands}
+    own = (x for x in saved if x.data_ptr() not in callers)
+    own_lse = next(x for x in own if (x.shape, x.dtype) == (lse.shape, lse.dtype))
+    torch.mul(lse, log2(e), out=own_lse)  # Its kernels work in base 2.
+    with with_autograd():
+        return torch.autograd.grad(own_out, inputs, aligned(grad))
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lists: dict[str, Tensor],
+    tiling: Tiling,
+    sees: Mod,
+    changed: Mod | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
     q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))  # Other strides would recompile.
     for x in q, k, v:
         may_vary(x, 2)
+    for x in tiling.operands:
+        may_vary(x, *range(x.dim()))
     step = gcd(*tiling.block, 128)
     # Its kernel for decoding would be compiled apart for each short call.
     options = {"BACKEND": "TRITON"} | (dict.fromkeys(_STEPS, step) if step < 128 else {})
     with without_recompile_limit():
-        arguments = tiling.derived["lists"], tiling.block, sees, changed, scale, options
-        out, lse = _compiled()(q, k, v, *arguments)
+        out, lse = _compiled()(q, k, v, lists, tiling.block, sees, changed, scale, options)
     return out.transpose(1, 2), lse
 
 
-def backward(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """Torch's backward takes only its own forward's results, so that runs again.
-
-    The merged output is a mean of such results, weighted by their log-sum-exps.
-    """
-    with with_autograd():
-        inputs = [x.detach().requires_grad_() for x in arguments[:3]]
-        own_out, own_lse = forward(*inputs, *arguments[3:])
-    weights = (own_lse.detach() - lse).exp().nan_to_num(0).transpose(1, 2)
-    gains = (grad.to(lse.dtype) * (own_out.detach().to(lse.dtype) - out)).sum(-1)
-    grads = (grad * weights[..., None]).to(grad.dtype), (gains * weights).transpose(1, 2)
-    with with_autograd():
-        return torch.autograd.grad((own_out, own_lse), inputs, grads)
-
-
 def _lists(tiling: Tiling) -> dict[str, Tensor]:
-    lists = []
+    if "lists" not in tiling.derived:
+        tiling.derived["lists"] = _listed(tiling)
+    return dict(tiling.derived["lists"])
+
+
+@torch.inference_mode(False)
+def _listed(tiling: Tiling) -> dict[str, Tensor]:
+    lists: list[Tensor] = []
     for kinds in tiling.kinds, tiling.kinds.mT:
         for kind in PARTIAL, FULL:
             is_listed = (kinds == kind).byte().contiguous()

@@ -1,5 +1,6 @@
 """FlexAttention as a kernel: for the planner's bands, or for a caller's BlockMask and score_mod."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +17,6 @@ from seqweave.attention.kernels.base import (
     KernelOptions,
     KernelResult,
 )
-from seqweave.torch_private import may_vary
 
 _OF_BANDS = {"causal", "window", "documents", "packed_documents", "packed_bands"}
 _NO_WEIGHT = 1e30
@@ -89,8 +89,8 @@ class Flex(Kernel):
         engine: Any = strips
         if q.is_cuda and (compiled := import_module(f"{__package__}.compiled")).takes(q, v, tiling):
             engine = compiled
-            for operand in (x for formula in self._formulas if formula for x in formula.operands):
-                may_vary(operand, *range(operand.dim()))
+        if operands := [x for formula in self._formulas if formula for x in formula.operands]:
+            tiling = replace(tiling, operands=tuple(operands))
         (mask_mod, score_mod), rows, keys = self._formulas, tiling.rows, tiling.keys
         mods = tiling.mask_mod(mask_mod), tiling.score_mod(score_mod, options.softcap)
         tensors = rows.spread(q), keys.spread(k), keys.spread(v)

@@ -1,6 +1,7 @@
 """Attends to a tiling one row of blocks at a time, on a copy of just the keys that it reads."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
@@ -129,7 +130,8 @@ def _hidden(sees: Mod, places: tuple[Tensor, ...], count: int) -> Tensor | None:
     return ~seen.bool()
 
 
-class _Scores(NamedTuple):
+@dataclass(frozen=True)
+class _Scores:
     changed: Mod | None
     places: tuple[Tensor, ...]
     hidden: Tensor | None

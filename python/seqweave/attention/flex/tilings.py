@@ -46,6 +46,7 @@ class Tiling:
     keys: Places
     bounds: tuple[Tensor, Tensor] | None = None  # of a band: each row's first key, and its end
     gaps: tuple[Tensor, Tensor] | None = None  # which keys are there, and which blocks were full
+    operands: tuple[Tensor, ...] = ()  # that the caller's formulas read
     derived: dict[str, Any] = field(default_factory=dict)
 
     def mask_mod(self, formula: Formula | None) -> Mod:

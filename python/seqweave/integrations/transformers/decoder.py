@@ -48,6 +48,7 @@ from seqweave.integrations.transformers.tokens import (
     Tokens,
     mixer_documents,
     read_batch,
+    requested_kernel,
     splits_at_gaps,
 )
 from seqweave.integrations.transformers.views import View, current, seeing, sees_whole
@@ -270,8 +271,10 @@ class Decoder(Forward):
         as_given = inputs.get("attention_mask"), inputs.get("position_ids")
         real, boundaries = self._read(inputs, outlines)
         rehearses, group = rehearsed is not None, self.split.ranks
+        is_open = not rehearses and self.split.options["kernel"] is None
+        kernel = requested_kernel(self.module) if is_open else None
         tokens = Tokens(
-            batch, length, real, boundaries, *as_given, attend, layout, rehearses, group
+            batch, length, real, boundaries, *as_given, attend, layout, rehearses, group, kernel
         )
         local = {name: x for name, x in inputs.items() if name not in PACKING}
         if self.trims_tokens:  # It leaves them all for the head if this is not a number.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqweave.attention.options import compute_dtype
 from seqweave.integrations.transformers.sight import Sight
 from seqweave.integrations.transformers.tokens import Tokens
 
@@ -64,6 +65,9 @@ class Mask:
         has_window = left is not None or bool(right)
         options |= {"is_causal": right == 0, "window": (left, right) if has_window else None}
         mask = None if self._key_mask is None else self._key_mask.to(q.device)
+        is_plain = mask is None and not options.get("dropout_p")
+        if self.tokens.kernel and is_plain and compute_dtype(q).itemsize == 2:
+            options["kernel"] = self.tokens.kernel
         if len(self._samples) == 1:
             return self.tokens.attend(q, k, v, attn_mask=mask, **options | self._samples[0])
         masks = [None] * len(q) if mask is None else mask.split(1)

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
+from seqweave.attention.kernel_choice import installed_kernel
 from seqweave.integrations.transformers.layout import Boundaries, TokenLayout
 from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
+from seqweave.integrations.transformers.private import IMPLEMENTATION
 from seqweave.sharded import SequenceGroup
 from seqweave.sharded.tensor import Cut
+from seqweave.torch_private import uncompiled
 
 Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
+_KERNELS = {f"flash_attention_{n}": f"flash{n}" for n in (2, 3, 4)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Tokens:
     layout: TokenLayout | None  # None if this rank holds them all
     is_rehearsal: bool
     group: SequenceGroup
+    kernel: str | None = None  # that the model's config asks for
 
     @property
     def ranks(self) -> int:
@@ -86,6 +91,14 @@ def mixer_documents(inputs: Inputs) -> Boundaries | None:
     if numbers.shape != shape:
         raise ValueError(f"seq_idx must be {list(shape)}, got {list(numbers.shape)}")
     return _boundaries(numbers.diff() != 0)
+
+
+@uncompiled
+def requested_kernel(decoder: Any) -> str | None:
+    """The FlashAttention that its `attn_implementation` names, if that is installed."""
+    config = getattr(decoder.config, "_config", decoder.config)
+    name = _KERNELS.get(getattr(config, IMPLEMENTATION))
+    return name if name and installed_kernel(name) else None
 
 
 def splits_at_gaps(decoder: Any, use_cache: bool | None) -> bool:

@@ -45,8 +45,8 @@ def split_by_heads(
                 function(*(usual(x).contiguous() for x in (q, k, v)), *args, **kwargs | told)
             )
 
-        swapped = (usual(x).transpose(1, 2) for x in (q, k, v))
-        out = attend(*swapped, enable_gqa=True, knows_places=True, kernel=kernel)  # type: ignore[arg-type]
+        q, k, v = (usual(x).transpose(1, 2) for x in (q, k, v))
+        out = attend(q, k, v, enable_gqa=True, knows_places=True, kernel=kernel)
         return out if out is NotImplemented else usual(out.transpose(1, 2))
 
     @wraps(function)

@@ -34,7 +34,8 @@ def attend_batch(
     options = {**options, "is_causal": is_causal, "window": window}
     if not any([isinstance(x, Sharded) for x in (q, k, v)]):  # such as a text's padding
         return _on_all_ranks(q, k, v, options)
-    out = attend(*[x.transpose(1, 2) for x in (q, k, v)], enable_gqa=True, **options)
+    q, k, v = [x.transpose(1, 2) for x in (q, k, v)]
+    out = attend(q, k, v, enable_gqa=True, **options)
     return out if out is NotImplemented else out.transpose(1, 2)
 
 

@@ -175,7 +175,7 @@ def attention_among(
     ranks: SequenceGroup | None, q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> Tensor:
     """`sw.attention` on plain rows, for a rule."""
-    group = ranks and ranks.group
+    group = None if ranks is None else ranks.group
     if not is_tracing():
         check = ranks is not None and will_check(ranks)
         with on_own_rows(0):

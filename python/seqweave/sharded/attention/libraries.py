@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from seqweave.attention.kernel_choice import named_kernel
+from seqweave.attention.kernel_choice import installed_kernel
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.libraries import SageAttention
 from seqweave.compiling import in_graph, only_inlined
@@ -141,7 +141,7 @@ def _unpacked(given: dict[str, Any]) -> tuple[Tensor, ...]:
 
 def _kernel(function: _Function, given: dict[str, Any]) -> Kernel | None:
     if function.kernel != "sage":
-        return _installed(function.kernel)
+        return installed_kernel(function.kernel)
     name = function.original.__name__.removesuffix("_varlen")
     own = tuple((key, given.pop(key)) for key in sorted(_SAGES_OWN & given.keys()))
     return _sage(name, own if name == function.original.__name__ else ())
@@ -150,13 +150,3 @@ def _kernel(function: _Function, given: dict[str, Any]) -> Kernel | None:
 @cache  # Compiled graphs hold only its id.
 def _sage(function: str, keywords: tuple[tuple[str, Any], ...]) -> Kernel:
     return SageAttention(function, **dict(keywords))
-
-
-def _installed(name: str) -> Kernel | None:
-    """None for an old build, which has other operators. Torch's own then stand for it."""
-    try:
-        kernel: Any = named_kernel(name)
-    except ValueError:
-        return None
-    is_old = name == "flash2" and not hasattr(kernel.library, "_wrapped_flash_attn_forward")
-    return None if is_old else kernel

@@ -1,0 +1,125 @@
+"""What is split, what is not, and how a user hears of it."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_exactness import attended
+from torch import nn
+
+import seqweave as sw
+from benchmarks.census.compare import compare
+
+WIDTH = 16
+
+
+@torch.library.custom_op("seqweave_tests::attention", mutates_args=())
+def _opaque(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return F.scaled_dot_product_attention(q, k, v).contiguous()
+
+
+def _with(kernel):
+    def attend(x):
+        heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+        return kernel(heads, heads.cos(), heads.sin()).transpose(1, 2).flatten(2)
+
+    return attend
+
+
+CHANGES = {
+    "sdpa": attended,
+    "an operator": _with(_opaque),
+    "declared": _with(sw.split_by_heads(_opaque, heads_first=True)),
+    "gathered by hand": lambda x: attended(sw.whole(x)),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.linear, self.change = nn.Linear(WIDTH, WIDTH), change
+
+    def forward(self, x):
+        return x + self.change(self.linear(x))
+
+
+def stack(change):
+    torch.manual_seed(0)
+    return nn.Sequential(Block(change), Block(change))
+
+
+@torch.no_grad()
+def _warnings(group, name):
+    model = sw.parallelize(stack(CHANGES[name]), group)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for tokens in 8, 3000, 3000:
+            model(torch.ones(1, tokens, WIDTH))
+    return [str(x.message) for x in caught], sw.report(model, torch.ones(1, 100, WIDTH))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_one_warning_names_the_line_that_runs_whole(ranks, name):
+    linear, attention = 2 * 2 * 100 * WIDTH**2, 2 * 4 * 100**2 * WIDTH
+    for messages, found in ranks(2).run(_warnings, name):
+        assert found.total == linear + attention
+        if name in ("sdpa", "declared"):
+            assert (messages, found.share, found.speed_up, found.gathers) == ([], 1, 2, {})
+            continue
+        (message,), (line,) = messages, found.whole
+        assert line in message and "split_by_heads" in message and "tests/integrations" in line
+        assert found.split == linear and found.speed_up < 1.05
+        assert ("gather: 2 x " in repr(found)) == (name == "an operator")
+
+
+def test_a_model_that_is_not_split_has_no_report():
+    with pytest.raises(ValueError, match="that parallelize has split"):
+        sw.report(stack(attended), torch.ones(1, 8, WIDTH))
+
+
+def _flux(group, text):
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    sizes |= {"in_channels": 4, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    model = FluxTransformer2DModel(num_layers=2, num_single_layers=2, **sizes)
+    inputs = torch.randn(2, 131, 4), torch.randn(2, text, 8), torch.randn(2, 8), torch.rand(2)
+    inputs += torch.rand(131, 3), torch.rand(text, 3)
+    finding = compare(model, lambda model: model(*inputs).sample, group)
+    seen = []
+    last = model.transformer_blocks[-1].ff_context
+    last.register_forward_pre_hook(lambda _, args: seen.append(type(args[0]).__name__))
+    sw.parallelize(model, group)(*inputs)
+    return finding, seen
+
+
+@pytest.mark.parametrize(("text", "kind"), [(9, "Tensor"), (67, "Sharded")])
+def test_long_text_is_cut_too(ranks, text, kind):
+    pytest.importorskip("diffusers")
+    finding, seen = ranks(3).run(_flux, text)[0]
+    assert (finding.verdict, finding.detail) == ("split", "")
+    assert seen == [kind]
+
+
+def _in_float8(x):
+    rows = x.flatten(0, 1)
+    scales = rows.abs().amax(1, keepdim=True) / 400
+    weight = torch.eye(WIDTH).roll(1, 0).to(torch.float8_e4m3fn).T
+    small = (rows / scales).to(torch.float8_e4m3fn)
+    out = torch._scaled_mm(small, weight, scales, torch.ones(1, WIDTH), out_dtype=torch.float32)
+    return out.view(x.shape)
+
+
+@torch.no_grad()
+def _quantized(group):
+    model, x = stack(_in_float8), torch.randn(2, 21, WIDTH)
+    expected = model(x)
+    torch.testing.assert_close(sw.parallelize(model, group)(x), expected)
+    return sw.report(model, x)
+
+
+def test_scaled_products_run_on_a_ranks_rows(ranks):
+    found = ranks(2).run(_quantized)[0]
+    assert found.share == 1 and not found.gathers
