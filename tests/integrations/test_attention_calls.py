@@ -313,12 +313,12 @@ def _implementation(group):
     from language_models import tiny, token_ids
 
     model, kernel = tiny("llama").bfloat16(), libraries.BY_NAME["flash3"]
-    expected = model(token_ids()).logits
+    expected = model(token_ids(1, 24)).logits
     with stand_ins(), mock.patch.object(kernel, "run", wraps=kernel.run) as spy:
-        sw.parallelize(model, group)(token_ids())
+        sw.parallelize(model, group)(token_ids(1, 24))
         assert not spy.called
         model.config._attn_implementation = "flash_attention_3"
-        torch.testing.assert_close(model(token_ids()).logits, expected, atol=0.05, rtol=0.05)
+        torch.testing.assert_close(model(token_ids(1, 24)).logits, expected, atol=0.05, rtol=0.05)
         assert spy.called
 
 

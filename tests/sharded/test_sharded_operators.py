@@ -137,7 +137,7 @@ OTHERS = table("""
     setattr(z := x.detach().clone(), "data", y.detach()), z
 """)
 if hasattr(torch.jit, "script"):  # until torch 2.16
-    OTHERS += ["scripted(x), scripted(y[0]), torch.jit.trace(nn.Softmax(2), w(1, 1, 2))(x * 1)"]
+    OTHERS += ["scripted(x), scripted(y.mT), torch.jit.trace(nn.Softmax(2), w(1, 1, 2))(x * 1)"]
 # Steps of random chains. Each takes and gives four dimensions.
 STEPS = table("""
     x.sin() + x.mean(d, True)
