@@ -26,6 +26,7 @@ from benchmarks.kernels import seconds
 from benchmarks.local import each_document
 from benchmarks.scaling import cluster
 from benchmarks.workload import Workload
+from seqweave.attention.races import RACES
 from seqweave.check.ulysses import Attention, sdpa
 from seqweave.plan import cost, search
 from seqweave_ops import backend
@@ -142,6 +143,9 @@ def main() -> None:
             auto, serial = times[pipeline] / compute, times[sw.Pipeline()] / compute
             figures = f"{compute * 1e3:11.2f}{auto:7.2f}{serial:8.2f}"
             print(f"{direction:9}{figures}  {kernel}; {pipelines.label(pipeline)}", flush=True)
+    for (kind, _), race in RACES.items():
+        name = f"{kind.pattern} of {kind.reach}" + ", training" * kind.training
+        print(f"{race.winner.name} won for {name}: {race.described()}")
 
 
 if __name__ == "__main__":

@@ -101,11 +101,20 @@ def _as_on_a_gpu(group, case):
         return run_on_rank(group, case, with_flex)
 
 
-def test_the_route_of_a_gpu_on_torchs_eager_kernel(ranks):
-    case = Case((13, 18), heads=2, kv_heads=1, batch=2, sinks=True)
-    pipeline = sw.Pipeline(first=1, row_groups=2)
-    case = with_lengths(case.but(sparse=Blocks(), bends=True, chunks=pipeline))
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [(2, {"sparse": Blocks(), "bends": True}), (1, {"kernel": "flex", "window": (5, 2)})],
+)
+def test_the_route_of_a_gpu_on_torchs_eager_kernel(ranks, batch, options):
+    case = Case((13, 18), heads=6, kv_heads=2, batch=batch, sinks=True)
+    case = with_lengths(case.but(chunks=sw.Pipeline(first=1, row_groups=2), **options))
     assert_matches(case, ranks(2).run(_as_on_a_gpu, case), 1e-6, written_out)
+
+
+def test_a_compiler_that_is_turned_off_is_noticed():
+    assert compiled.compiler_is_on()
+    with torch.compiler.set_stance("force_eager"):
+        assert not compiled.compiler_is_on()
 
 
 @pytest.mark.gpu

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 import os
 from unittest import mock
 
 import torch
 from torch.testing._comparison import TensorLikePair
 
-from seqweave.attention import probe
+from seqweave.attention import kinds, probe
 from stand_in_gpu import cudnn, library, triton_front_end
 
 H100 = {"flops": 6e14, "link": 3e11, "second_kernel": 1.75}
@@ -21,6 +22,7 @@ def install():
         cudnn.replace_operators()
         _compare_no_values()
         _plan_for_fixed_rates()
+        kinds.LEAST_WORK = math.inf  # No kernel can win a race here.
         _multiply_for_triangular_solves()
         if os.environ.get("STAND_IN_COMPILE") != "1":
             triton_front_end.skip_code_generation()

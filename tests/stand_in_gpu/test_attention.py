@@ -371,3 +371,19 @@ def test_the_launcher_keeps_kernels_of_one_form_apart(monkeypatch):
     for kernel in kernels:
         search = kernel[(1,)]
         assert (search.call_count, search.return_value[1, 1, 1].call_count) == (1, 2)
+
+
+def test_flex_compiles_for_no_new_length_and_no_new_number_of_chunks(group):
+    def step(tokens, chunks):
+        q, k, v = (
+            torch.empty(1, tokens // 8, heads, 64, device="cuda").bfloat16().requires_grad_()
+            for heads in (24, 12, 12)
+        )
+        options = {"cu_seqlens": launches.documents(9, tokens), "is_causal": True, "kernel": "flex"}
+        out = sw.attention(q, k, v, group, chunks=sw.Pipeline(chunks, row_groups=8), **options)
+        out.sum().backward()
+
+    step(8192, 1)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens, chunks in (9000, 1), (16384, 2), (12344, 4), (20000, 5):
+            step(tokens, chunks)

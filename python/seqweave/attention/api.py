@@ -26,6 +26,7 @@ from seqweave.attention.options import (
     compute_dtype,
 )
 from seqweave.attention.passes import attend, dropout_seed
+from seqweave.attention.races import on_fastest_kernel
 from seqweave.attention.trials import prepare_to_run
 from seqweave.compiling import between_graphs, is_watched
 from seqweave.group import Group, resolve
@@ -142,8 +143,8 @@ def explain(
         if block_mask is not None or score_mod is not None:
             options = _on_flex(options, q, block_mask, score_mod)
         inputs = Inputs(q, k, v, attn_mask, sinks, *_tensors_of(options.qk_transform))
-        call = prepare(inputs, options, _context(inputs), peers, "explain")
-        return Explanation.of(call, options)
+        call, race = on_fastest_kernel(prepare(inputs, options, _context(inputs), peers, "explain"))
+        return Explanation.of(call, options, race)
 
 
 def _tensors_of(transform: NormRope | None) -> tuple[Tensor | None, ...]:

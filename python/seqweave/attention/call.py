@@ -28,9 +28,11 @@ from seqweave.attention.kernels.sdpa import (
     MASKED_FLASH,
     MATH,
     Mixed,
+    allows_every_operator,
     default_kernel,
     sdpa_switches,
 )
+from seqweave.attention.kinds import Kind, kind_of
 from seqweave.attention.masks import four_dimensional, varies_along
 from seqweave.attention.options import Inputs, Options, check_tensors
 from seqweave.attention.probe import machine_of
@@ -88,6 +90,7 @@ class Recipe(NamedTuple):
     interleaved: bool
     finalists: tuple[search.Finalist, ...]
     shape: str  # under which all ranks count the call, if its finalists may be timed
+    kind: Kind | None  # if kernels may race for it
 
     def following(self, pipeline: Pipeline) -> "Recipe":
         plan = self.plan
@@ -106,6 +109,13 @@ class PlannedCall(NamedTuple):
     group: ProcessGroup | None  # None for a single rank too
     guarded: bool  # as in a model that has agreed
     number: int  # among the group's agreements; pairs a backward with its forward
+
+    def on(self, kernel: Kernel) -> "PlannedCall":
+        """For a call that has no mask."""
+        plan = self.recipe.plan
+        native = _native_for(plan.problem.pattern, kernel, None)
+        plan = cached_plan(plan.problem, plan.pipeline, plan.rank, native)
+        return self._replace(recipe=self.recipe._replace(plan=plan), kernel=kernel)
 
 
 class _Checked(NamedTuple):
@@ -150,6 +160,7 @@ def prepare(
             agree(peers, operation, {}, error=str(error))
         raise
 
+    is_open = options.kernel is None
     options, _, lengths, header = checked
     if peers is None:
         sizes = _assumed_sizes(options, lengths, ranks)
@@ -162,9 +173,10 @@ def prepare(
     device, machine = inputs.q.device, None
     if options.chunks == "auto":
         machine = machine_of(group, device, context.dtype, repeatable)
-    surroundings = sizes, machine, named is None and sdpa_switches(device)
+    may_race = is_open and not repeatable and inputs.attn_mask is None
+    surroundings = sizes, machine, named is None and sdpa_switches(device), may_race
     if (planned := known.planned) is None or planned[0] != surroundings:
-        made = _plan(inputs, checked, context, named, rank, sizes, machine, repeatable)
+        made = _plan(inputs, checked, context, named, rank, sizes, machine, repeatable, may_race)
         planned = known.planned = surroundings, *made
     _, recipe, default = planned
     if group is not None and recipe.shape:
@@ -213,6 +225,7 @@ def _plan(
     sizes: tuple[Counts, ...],
     machine: Machine | None,
     repeatable: bool,
+    may_race: bool,
 ) -> tuple[Recipe, Kernel | None]:
     """The recipe, and the default kernel unless one is `named`."""
     (q, k, v, mask), options, dtype = inputs[:4], checked.options, context.dtype
@@ -239,9 +252,10 @@ def _plan(
     # A kernel of the caller's may count its calls.
     is_ours = named in (None, *BY_NAME.values()) or isinstance(named, Flex)
     may_time = len(finalists) > 1 and not repeatable and is_ours
-    native = _native(kernel, mask, is_learned="mask_grad" in needs)
-    if isinstance(kernel, Mixed) and options.window is None and problem.pattern.stripe_count <= FEW:
-        native = native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
+    native = _native_for(problem.pattern, kernel, mask, is_learned="mask_grad" in needs)
+    kind, pipelines = None, [finalist.pipeline for finalist in finalists]
+    if may_race and allows_every_operator():
+        kind = kind_of(problem, pipelines, q.device, dtype, options.softcap is not None, training)
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     recipe = Recipe(
@@ -263,6 +277,7 @@ def _plan(
         transform.interleaved,
         finalists,
         repr((hash(problem), setting, finalists)) if may_time else "",
+        kind,
     )
     return recipe, kernel if named is None else None
 
@@ -290,6 +305,15 @@ def _is_boolean(mask: Tensor | None) -> TypeGuard[Tensor]:
 
 def _is_additive(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype != torch.bool
+
+
+def _native_for(
+    pattern: Pattern, kernel: Kernel, mask: Tensor | None, is_learned: bool = False
+) -> Native:
+    native = _native(kernel, mask, is_learned)
+    if isinstance(kernel, Mixed) and not pattern.has_window and pattern.stripe_count <= FEW:
+        return native._replace(windows=False, bands=False)  # cuDNN's causal calls are square
+    return native
 
 
 def _native(kernel: Kernel, mask: Tensor | None, is_learned: bool = False) -> Native:

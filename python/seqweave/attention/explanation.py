@@ -13,6 +13,7 @@ from seqweave.attention.contests import contests_of
 from seqweave.attention.norm_rope import describe
 from seqweave.attention.options import Options
 from seqweave.attention.probe import machine_of
+from seqweave.attention.races import Race
 from seqweave.plan import cost
 from seqweave.plan.footprint import footprint
 from seqweave.plan.machine import Machine
@@ -29,12 +30,13 @@ class Explanation:
     machine: Machine
     automatic: bool
     qk_transform: str
+    race: Race | None
 
     @classmethod
-    def of(cls, call: PlannedCall, options: Options) -> "Explanation":
+    def of(cls, call: PlannedCall, options: Options, race: Race | None) -> "Explanation":
         recipe = call.recipe
         machine = machine_of(call.group, recipe.device, recipe.dtype, recipe.repeatable)
-        return cls(call, machine, options.chunks == "auto", describe(options.qk_transform))
+        return cls(call, machine, options.chunks == "auto", describe(options.qk_transform), race)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -83,11 +85,12 @@ class Explanation:
         )
         passes = "forward and backward" if recipe.setting.training else "forward"
         remote = sum(message.remote for message in plan.inbound + plan.outbound)
+        raced = f". On a sample: {self.race.described()}" if self.race and self.race.results else ""
         lines = [
             f"attention on {problem.ranks} rank(s): batch {problem.batch}, {problem.queries.total} "
             f"tokens in shards of {list(problem.queries.sizes)}, {problem.heads} query and "
             f"{problem.kv_heads} key heads of {problem.widths[0]}, {recipe.dtype}",
-            f"kernel:    {self.call.kernel.name}",
+            f"kernel:    {self.call.kernel.name}{raced}",
             f"transform: {self.qk_transform}",
             f"division:  {self.division()}",
             f"chunks:    {self.pipeline}",

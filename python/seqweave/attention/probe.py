@@ -53,7 +53,9 @@ def machine_of(
     return known[device.type, dtype]
 
 
-def seconds_of(actions: Sequence[Action], group: ProcessGroup, device: torch.device) -> list[float]:
+def seconds_of(
+    actions: Sequence[Action], group: ProcessGroup | None, device: torch.device
+) -> list[float]:
     """Of each, its best round on the slowest rank. The same on all ranks.
 
     A GPU's own clock times it, between two points where the devices wait for each other. So it does
@@ -62,7 +64,8 @@ def seconds_of(actions: Sequence[Action], group: ProcessGroup, device: torch.dev
     token = torch.zeros(1, device=device)
 
     def mark() -> Any:
-        transport.all_reduce(group, token, "sum").wait()
+        if group is not None:
+            transport.all_reduce(group, token, "sum").wait()
         if device.type == "cpu":
             return time.perf_counter()
         (event := torch.Event(device, enable_timing=True)).record()
@@ -75,7 +78,9 @@ def seconds_of(actions: Sequence[Action], group: ProcessGroup, device: torch.dev
     marks.append(mark())
     torch.get_device_module(device).synchronize(device)
     own = [b - a if device.type == "cpu" else a.elapsed_time(b) / 1e3 for a, b in pairwise(marks)]
-    slowest = list(map(max, zip(*share(group, own[len(actions) :]), strict=True)))
+    slowest = own[len(actions) :]
+    if group is not None:
+        slowest = list(map(max, zip(*share(group, slowest), strict=True)))
     return [max(1e-9, min(slowest[at :: len(actions)])) for at in range(len(actions))]
 
 
@@ -109,7 +114,7 @@ def _measure(
     return typical._replace(
         flops=even_flops,
         lanes=lanes,
-        second_kernel=typical.second_kernel if second > 1.3 * best else 1.0,
+        second_kernel=max(1, _rounded(second / best, 4)) if second > 1.3 * best else 1.0,
         latency=max(typical.latency, _rounded(latency, 1) * (latency > 4 * typical.latency)),
         link=even_flops * _rounded(nbytes / (near if has_near else far) / flops, 12),
         far_link=even_flops * _rounded(nbytes / (far if typical.hosts else near) / flops, 12),

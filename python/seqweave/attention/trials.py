@@ -13,6 +13,7 @@ from seqweave.attention.contests import contests_of
 from seqweave.attention.options import Inputs, Options
 from seqweave.attention.passes import run_backward, run_forward
 from seqweave.attention.probe import seconds_of
+from seqweave.attention.races import on_fastest_kernel
 from seqweave.plan.problem import Pipeline
 from seqweave.plan.search import TIE
 from seqweave.ranks.agreement import confirm
@@ -25,7 +26,7 @@ Tensors = Inputs[Tensor, Tensor | None]
 def prepare_to_run(
     inputs: Tensors, options: Options, context: Context, group: ProcessGroup | None
 ) -> PlannedCall:
-    call = prepare(inputs, options, context, group)
+    call, _ = on_fastest_kernel(prepare(inputs, options, context, group))
     recipe, group = call.recipe, call.group
     if group is None or not recipe.shape:
         return call

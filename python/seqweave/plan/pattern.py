@@ -47,6 +47,10 @@ class Pattern:
         return False
 
     @property
+    def has_window(self) -> bool:
+        return self.low is not None or bool(self.high)
+
+    @property
     def is_causal(self) -> bool:
         """And no more than that."""
         return (self.low, self.high, self.documents, self.blocks) == (None, 0, None, None)

@@ -2,11 +2,12 @@
 
 from functools import cache
 from math import e, gcd, log2
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils.dlpack import to_dlpack
 
 from seqweave.attention.flex.tables import FULL, PARTIAL
 from seqweave.attention.flex.tilings import Mod, Tiling
@@ -19,18 +20,54 @@ _LISTS = (
     *("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"),
     *("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"),
 )
+_ZERO = torch.zeros((), device="cpu")
 _ROW_COUNTS = "kv_num_blocks", "full_kv_num_blocks"
 
 
 def takes(q: Tensor, v: Tensor, tiling: Tiling) -> bool:
     is_large = min(q.shape[3], v.shape[3]) >= _SMALLEST and gcd(*tiling.block) % _SMALLEST == 0
-    return q.is_cuda and q.dtype != torch.float64 and is_large
+    return q.is_cuda and q.dtype != torch.float64 and is_large and compiler_is_on()
+
+
+def compiler_is_on() -> bool:
+    """Run eagerly, FlexAttention would hold all scores and read no list."""
+    with without_recompile_limit():
+        return bool(_marked_if_compiled(_ZERO))
+
+
+@torch.compile(backend="eager")
+def _marked_if_compiled(zero: Tensor) -> Tensor:
+    return zero + torch.compiler.is_compiling()
+
+
+class _Layout(NamedTuple):
+    """Torch compiles for each number of heads, so where it may, key heads pose as samples."""
+
+    key_heads: int | None
+
+    @staticmethod
+    def of(k: Tensor, tiling: Tiling) -> "_Layout":
+        return _Layout(k.shape[2] if len(k) == 1 and tiling.heads is None else None)
+
+    def theirs(self, x: Tensor) -> Tensor:
+        # Other strides would compile again, and so would another offset or base.
+        x = torch.from_dlpack(to_dlpack(aligned(x.detach())))
+        if self.key_heads is not None:
+            x = x[0].unflatten(1, (self.key_heads, -1)).transpose(0, 1)
+        return x.transpose(1, 2).detach()
+
+    def ours(self, x: Tensor) -> Tensor:
+        if self.key_heads is None:
+            return x.transpose(1, 2)
+        return x.permute(2, 0, 1, 3).flatten(1, 2)[None]
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
-    return _run(q, k, v, _lists(tiling), tiling, *arguments)
+    layout = _Layout.of(k, tiling)
+    out, lse = _run([*map(layout.theirs, (q, k, v))], _lists(tiling), tiling, *arguments)
+    return layout.ours(out), lse.reshape(len(q), q.shape[2], -1)
 
 
 def backward(
@@ -47,7 +84,7 @@ def backward(
 
     So a forward runs over no blocks, and what it saved is exchanged for the real values.
     """
-    lists, saved = _lists(tiling), list[Tensor]()
+    layout, lists, saved = _Layout.of(k, tiling), _lists(tiling), list[Tensor]()
     idle = {name: may_vary(torch.zeros_like(lists[name]), 2) for name in _ROW_COUNTS}
 
     def keep(tensor: Tensor) -> int:
@@ -55,40 +92,39 @@ def backward(
         return len(saved) - 1
 
     with with_autograd(), torch.autograd.graph.saved_tensors_hooks(keep, saved.__getitem__):
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-        own_out, _ = _run(inputs[0], inputs[1], inputs[2], lists | idle, tiling, *arguments)
+        inputs = [layout.theirs(x).requires_grad_() for x in (q, k, v)]
+        own_out, like = _run(inputs, lists | idle, tiling, *arguments)
     real = {idle[name].data_ptr(): lists[name] for name in idle}
     saved[:] = (real.get(x.data_ptr(), x) for x in saved)
-    own_out.data.copy_(out)
+    own_out.data.copy_(layout.theirs(out))
     callers = {x.data_ptr() for x in tiling.operands}
     own = (x for x in saved if x.data_ptr() not in callers)
-    own_lse = next(x for x in own if (x.shape, x.dtype) == (lse.shape, lse.dtype))
-    torch.mul(lse, log2(e), out=own_lse)  # Its kernels work in base 2.
+    own_lse = next(x for x in own if (x.shape, x.dtype) == (like.shape, like.dtype))
+    torch.mul(lse.reshape(like.shape), log2(e), out=own_lse)  # Its kernels work in base 2.
     with with_autograd():
-        return torch.autograd.grad(own_out, inputs, aligned(grad))
+        grads = torch.autograd.grad(own_out, inputs, layout.theirs(grad))
+    saved.clear()
+    return tuple(map(layout.ours, grads))
 
 
 def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    qkv: list[Tensor],
     lists: dict[str, Tensor],
     tiling: Tiling,
     sees: Mod,
     changed: Mod | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    q, k, v = (aligned(x).transpose(1, 2) for x in (q, k, v))  # Other strides would recompile.
-    for x in q, k, v:
-        may_vary(x, 2)
+    for x in qkv:
+        may_vary(x, 2, *[0] * (tiling.heads is None))
     for x in tiling.operands:
         may_vary(x, *range(x.dim()))
     step = gcd(*tiling.block, 128)
     # Its kernel for decoding would be compiled apart for each short call.
     options = {"BACKEND": "TRITON"} | (dict.fromkeys(_STEPS, step) if step < 128 else {})
     with without_recompile_limit():
-        out, lse = _compiled()(q, k, v, lists, tiling.block, sees, changed, scale, options)
-    return out.transpose(1, 2), lse
+        out, lse = _compiled()(*qkv, lists, tiling.block, sees, changed, scale, options)
+    return out, lse
 
 
 def _lists(tiling: Tiling) -> dict[str, Tensor]:
@@ -143,5 +179,4 @@ def _attend(
 
 @cache
 def _compiled() -> Any:
-    # Run eagerly, it would hold all scores and read no list.
     return torch.compile(_attend, fullgraph=True)

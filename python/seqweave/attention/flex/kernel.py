@@ -83,7 +83,7 @@ class Flex(Kernel):
         self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions
     ) -> tuple[Any, tilings.Places, tilings.Places, tuple[Any, ...]]:
         if self.table is None:
-            tiling = tilings.of_band(options, q.device)
+            tiling = tilings.of_band(options, q.device, self._formulas[1] is not None)
         else:
             tiling = tilings.of_table(self.table, options)
         engine: Any = strips

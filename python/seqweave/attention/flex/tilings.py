@@ -1,8 +1,7 @@
 """One kernel call's blocks, in the call's own rows and keys."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,8 @@ from seqweave.attention.kernels.uploads import uploaded
 from seqweave.plan.rows import Rows
 
 BAND_BLOCK = 128
-_MOST_TILINGS = 256  # of one mask
+_MOST_TILINGS = 256  # of one mask, and of all bands
+_MOST_ENTRIES = 2**23  # blocks and rows of all bands. Each takes about 16 bytes.
 
 Mod = Callable[..., Tensor]
 
@@ -41,7 +41,7 @@ class Places(NamedTuple):
 class Tiling:
     kinds: Tensor  # [B or 1, h or 1, row blocks, key blocks]
     block: tuple[int, int]
-    heads: Tensor
+    heads: Tensor | None  # None where no formula reads them
     rows: Places
     keys: Places
     bounds: tuple[Tensor, Tensor] | None = None  # of a band: each row's first key, and its end
@@ -57,7 +57,7 @@ class Tiling:
         def sees(b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
             if bounds is not None:
                 return (at(bounds[0], row) <= key) & (key < at(bounds[1], row))
-            assert formula is not None
+            assert formula is not None and heads is not None
             is_seen = formula(b, at(heads, h), at(rows, row), at(keys, key))
             if gaps is None:
                 return is_seen
@@ -75,9 +75,13 @@ class Tiling:
                 score = softcap * torch.tanh(score / softcap)
             if formula is None:
                 return score
+            assert heads is not None
             return formula(score, b, at(heads, h), at(rows, row), at(keys, key))
 
         return None if formula is None and softcap is None else changed
+
+
+_bands: dict[object, Tiling] = {}
 
 
 def of_table(table: Table, options: KernelOptions) -> Tiling:
@@ -118,11 +122,18 @@ def _aligned(runs: Rows, size: int, device: torch.device) -> tuple[Tensor, Place
     return _on(device, blocks), places
 
 
-def of_band(options: KernelOptions, device: torch.device) -> Tiling:
+def of_band(options: KernelOptions, device: torch.device, with_heads: bool) -> Tiling:
     right = 0 if options.causal else options.right
-    pieces = options.documents, options.key_documents or options.documents
-    placing = options.heads, options.rows, options.keys
-    return _band(*placing, options.left, right, *map(_Pieces.of, pieces), device, _stream(device))
+    pieces = _Pieces.of(options.documents), _Pieces.of(options.key_documents or options.documents)
+    band = options.rows, options.keys, options.left, right, *pieces, device
+    key = *band, _stream(device)
+    if (tiling := _bands.get(key)) is None:
+        tiling = _band(*band)
+        weights = (x.kinds.numel() + len(x.rows.positions) for x in (tiling, *_bands.values()))
+        if len(_bands) >= _MOST_TILINGS or sum(weights) > _MOST_ENTRIES:
+            _bands.clear()
+        _bands[key] = tiling
+    return replace(tiling, heads=_numbers((options.heads,), device)) if with_heads else tiling
 
 
 class _Pieces:
@@ -142,10 +153,8 @@ class _Pieces:
         return isinstance(other, _Pieces) and other.edges is self.edges
 
 
-@lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _band(
-    heads: range,
     row_runs: Rows,
     key_runs: Rows,
     left: int | None,
@@ -153,11 +162,11 @@ def _band(
     row_pieces: _Pieces | None,
     key_pieces: _Pieces | None,
     device: torch.device,
-    stream: object,
 ) -> Tiling:
-    rows, keys = (Places(_numbers(runs, device)) for runs in (row_runs, key_runs))
-    count, length = len(rows.positions), len(keys.positions)
-    row = torch.arange(count + -count % BAND_BLOCK, device=device).clamp_(max=count - 1)
+    rows, keys = (_lengthened(runs, device) for runs in (row_runs, key_runs))
+    count, length = (sum(map(len, runs)) for runs in (row_runs, key_runs))
+    height, width = len(rows.positions), len(keys.positions)
+    row = torch.arange(height + -height % BAND_BLOCK, device=device).clamp_(max=count - 1)
     first, end, diagonal = torch.zeros_like(row), torch.full_like(row, length), row + length - count
     if row_pieces is not None and key_pieces is not None:
         piece = torch.searchsorted(row_pieces.edges, row.int(), right=True)
@@ -168,14 +177,21 @@ def _band(
     (least_first, most_first), (least_end, most_end) = (
         x.view(-1, BAND_BLOCK).aminmax(dim=1, keepdim=True) for x in (first, end)
     )
-    starts = torch.arange(0, length, BAND_BLOCK, device=device)
-    stops = (starts + BAND_BLOCK).clamp_(max=length)
+    starts = torch.arange(0, width, BAND_BLOCK, device=device)
+    stops = (starts + BAND_BLOCK).clamp_(max=width)
     is_read = (starts < most_end) & (stops > least_first)
     kinds = is_read.byte() + ((starts >= most_first) & (stops <= least_end))
-    bounds = first[:count].int(), end[:count].int()
-    return Tiling(
-        kinds[None, None], (BAND_BLOCK,) * 2, _numbers((heads,), device), rows, keys, bounds
-    )
+    bounds = first[:height].int(), end[:height].int()
+    return Tiling(kinds[None, None], (BAND_BLOCK,) * 2, None, rows, keys, bounds)
+
+
+def _lengthened(runs: Rows, device: torch.device) -> Places:
+    """To more than one block, since shorter calls would be compiled apart."""
+    tokens = _listed(runs).astype(np.int32)
+    if len(tokens) > BAND_BLOCK:
+        return Places(_on(device, tokens))
+    positions = np.pad(tokens, (0, BAND_BLOCK + 1 - len(tokens)), "edge")
+    return Places(_on(device, positions), torch.arange(len(tokens), device=device))
 
 
 def _stream(device: torch.device) -> object:

@@ -251,13 +251,24 @@ def sdpa_switches(device: torch.device) -> tuple[int, ...]:
     """The process's settings that `default_kernel` follows."""
     _settle_priorities(device)
     return (
+        *_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        *torch._C._get_sdp_priority_order(),
+    )
+
+
+def allows_every_operator() -> bool:
+    """False where the caller has made a choice, as with `sdpa_kernel`."""
+    return all(_enabled())
+
+
+def _enabled() -> tuple[bool, ...]:
+    return (
         backends.flash_sdp_enabled(),
         backends.cudnn_sdp_enabled(),
         backends.mem_efficient_sdp_enabled(),
         backends.math_sdp_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-        *torch._C._get_sdp_priority_order(),
     )
 
 
