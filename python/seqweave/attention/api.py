@@ -84,8 +84,8 @@ def attention(
             in rank order.
         sinks: [H] logits that join each softmax's denominator.
         qk_transform: a norm and rotation of q and k, applied as they are packed.
-        kernel: the local attention: "flash2", "flash3", "flash4", "sage", "flex", a Kernel,
-            or a callable f(q, k, v). SDPA by default.
+        kernel: the local attention: "sdpa", "flex", "flash2", "flash3", "flash4", "sage", a Kernel,
+            or a callable f(q, k, v). By default, the fastest on this device.
         chunks: "auto" for the best division and pipeline, a Pipeline to fix them, or a count
             of chunks of heads (1 is the serial exchange).
         wire_dtype: a narrower dtype in transit: bfloat16, float16 or float8_e4m3fn.

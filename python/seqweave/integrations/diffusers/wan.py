@@ -49,6 +49,7 @@ def _forward(
     # Wan's tables are [1, s, 1, D], of which it reads every other column.
     cos, sin = rotary_emb[0][0, :, 0, ::2], rotary_emb[1][0, :, 0, 1::2]
     transform = NormRope(attn.norm_q.weight, attn.norm_k.weight, attn.norm_q.eps, cos, sin)
+    kernel = None if kernel == "sdpa" else kernel  # diffusers' default leaves the choice open.
     output = attend(
         q, k, v, attn_mask=attention_mask, qk_transform=transform, kernel=kernel
     ).flatten(2)
