@@ -53,10 +53,15 @@ class _Slots:
 
     def __init__(self, rank: int, size: int, width: int) -> None:
         self.buffer, self._first = bytearray(size * width), -rank % size * width
-        slots = torch.frombuffer(self.buffer, dtype=torch.uint8).view(size, width)
         hops = [2**n for n in range((size - 1).bit_length())]
-        self.sends = [([slots[: min(n, size - n)]], (rank - n) % size, 0) for n in hops]
-        self.receives = [([slots[n : 2 * n]], (rank + n) % size, 0) for n in hops]
+
+        def moved(hop: int, first: int) -> list[torch.Tensor]:
+            """With no operator, whose result `torch.func` or a mode would wrap."""
+            memory = memoryview(self.buffer)[first * width :][: min(hop, size - hop) * width]
+            return [torch.frombuffer(memory, dtype=torch.uint8)]
+
+        self.sends = [(moved(n, 0), (rank - n) % size, 0) for n in hops]
+        self.receives = [(moved(n, n), (rank + n) % size, 0) for n in hops]
 
     def in_rank_order(self) -> bytes:
         return bytes(self.buffer[self._first :] + self.buffer[: self._first])

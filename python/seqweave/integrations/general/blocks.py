@@ -9,6 +9,7 @@ from seqweave.integrations.installed import unwrap
 from seqweave.torch_private import Convolution, children_of
 
 _LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
+_FAR_LONGER = 4
 _COARSEST_ROWS = 16  # that a VAE folds into one
 
 
@@ -41,6 +42,18 @@ def main_argument(arguments: Mapping[str, Any]) -> str | None:
         if isinstance(x, Tensor) and x.ndim >= 2 and x.dtype.is_floating_point and not x.is_nested:
             return name
     return None
+
+
+def token_arguments(arguments: Mapping[str, Any]) -> list[str]:
+    """The main one. Where its name says nothing, it may be the text before a far longer stream."""
+    if (main := main_argument(arguments)) is None:
+        return []
+    first, names = arguments[main], [main]
+    for name, x in arguments.items() if main != "hidden_states" else ():
+        is_alike = isinstance(x, Tensor) and (x.ndim, x.dtype) == (first.ndim, first.dtype)
+        if is_alike and not x.is_nested and x.shape[-1] == first.shape[-1]:
+            names += [name] if x.numel() > _FAR_LONGER * first.numel() else []
+    return names
 
 
 def has_channels_first(block: nn.Module) -> bool:

@@ -11,8 +11,8 @@ from seqweave.compiling import in_graph, only_inlined
 from seqweave.integrations.common import Split
 from seqweave.integrations.general.blocks import (
     has_channels_first,
-    main_argument,
     row_unit,
+    token_arguments,
     token_dim,
 )
 from seqweave.integrations.general.plan import Call, Rule
@@ -81,11 +81,11 @@ class Boundary(Patch):
             for rule in self.rules:
                 rule(call)
             named = call.arguments
-        if self.cuts and (name := main_argument(named)) and not isinstance(named[name], Sharded):
-            x = named[name]
-            dim = token_dim(x, self.channels_first)
-            unit = row_unit(x.shape[dim], ranks.size) if self.aligns else 1
-            named[name] = cut_evenly(x, dim, ranks, unit)
+        for name in token_arguments(named) if self.cuts else ():
+            if not isinstance(x := named[name], Sharded):
+                dim = token_dim(x, self.channels_first)
+                unit = row_unit(x.shape[dim], ranks.size) if self.aligns else 1
+                named[name] = cut_evenly(x, dim, ranks, unit)
         copies = [
             (x, named[name])
             for name, x in given.items()

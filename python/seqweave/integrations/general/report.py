@@ -87,6 +87,12 @@ def _metered(split: Split) -> Iterator[Meter]:
         yield meter
 
 
+def _minds_counting(module: nn.Module) -> bool:
+    """It would compile twice, or leave a fast path that gives padding other outputs."""
+    nests = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
+    return is_compiled(module) or (nests and not module.training)
+
+
 class Audit:
     """Counts a model's first forward, and warns."""
 
@@ -98,7 +104,7 @@ class Audit:
         if size <= GROWTH * self._largest or split.size == 1 or is_metering():
             return False
         self._largest = size
-        return not any(map(is_compiled, model.modules()))  # Counting would compile them twice.
+        return not any(map(_minds_counting, model.modules()))
 
     @contextmanager
     def counting(self, model: nn.Module, split: Split) -> Iterator[None]:
