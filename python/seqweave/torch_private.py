@@ -148,6 +148,18 @@ def without_recompile_limit() -> Any:
     return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
 
 
+def without_recomputation() -> Any:
+    """What is compiled here saves its results for backward, whatever the caller's budget."""
+    return torch._functorch.config.patch(activation_memory_budget=1.0)
+
+
+def keep_busy(device: torch.device, cycles: int) -> None:
+    """Queues a kernel that only spins."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda._sleep(cycles)
+
+
 def write_count(x: Tensor) -> int:
     """How often it, or a view of it, has been written to in place."""
     return x._version

@@ -195,8 +195,28 @@ def test_a_mask_is_read_once_until_it_changes():
         assert spy.call_count == 1
         mask.kv_num_blocks[..., 0] = mask.full_kv_num_blocks[..., 0] = 0
         second = sw.attention(q, q, q, None, block_mask=mask)
+        mask.kv_num_blocks.data[..., 3] = mask.full_kv_num_blocks.data[..., 3] = 0  # uncounted
+        assert not sw.attention(q, q, q, None, block_mask=mask)[:, 12:].any()
     assert first[:, :4].all() and not second[:, :4].any()
     assert torch.equal(first[:, 4:], second[:, 4:])
+
+
+def _hidden_rows(group):
+    def padded(score, b, h, row, key):
+        score += torch.where(row < 40, 0, -1e9)
+        return score
+
+    torch.manual_seed(0)
+    q = torch.randn(1, 64, 2, 8, requires_grad=True)
+    own = q.split([10, 54], 1)[group.rank()]
+    out = sw.attention(own, own, own, group, score_mod=padded, chunks=sw.Pipeline(first=1))
+    out.sum().backward()
+    expected = sw.attention(q, q, q, None, score_mod=padded)
+    torch.testing.assert_close(out, expected.split([10, 54], 1)[group.rank()])
+
+
+def test_a_huge_bias_on_whole_rows_does_not_follow_the_plan(ranks):
+    ranks(2).run(_hidden_rows)
 
 
 def _refusals(group):

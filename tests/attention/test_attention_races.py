@@ -32,12 +32,12 @@ def racing(fastest=None):
     """Every call races. Gives the clock, by which only the kernel of that name is fast."""
 
     def seconds_of(runs, *_):
-        return [0.5 if run.args[0].name == fastest else 1.0 for run in runs]
+        return [0.0, 0.125 if runs[1].args[0].name == fastest else 0.25]
 
     call._known.cache_clear()
     with (
         mock.patch.multiple(kinds, LEAST_WORK=0, _REACHES=(16, 16), races_on=lambda *_: True),
-        mock.patch.multiple(races, SAMPLE_ROWS=0, RACES={}),
+        mock.patch.multiple(races, SAMPLE_SIZE=0, RACES={}),
         mock.patch.object(races, "seconds_of", side_effect=seconds_of) as clock,
     ):
         yield clock

@@ -12,12 +12,14 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask
 
 import seqweave as sw
 from attention_cases import Case, calls, long_from, run_on_rank
 from commands import python
 from properties import for_all
 from seqweave.attention import lossy_sums
+from seqweave.attention.flex import tables
 from seqweave.attention.kept import KeptAttention
 from seqweave.attention.kernels import sdpa, uploads
 from seqweave_ops import launcher
@@ -387,3 +389,31 @@ def test_flex_compiles_for_no_new_length_and_no_new_number_of_chunks(group):
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens, chunks in (9000, 1), (16384, 2), (12344, 4), (20000, 5):
             step(tokens, chunks)
+
+
+def test_flex_takes_other_constants_and_any_memory_budget():
+    q = torch.empty(1, 256, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def step(cap, slope):
+        def changed(score, b, h, row, key):
+            return torch.where(row >= key, score + slope * key, torch.finfo(score.dtype).min)
+
+        sw.attention(q, q, q, None, softcap=cap, score_mod=changed).sum().backward()
+
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch._functorch.config.patch(activation_memory_budget=0.0),
+    ):
+        step(2.0, 0.1)
+        step(50.0, 0.2)
+    with pytest.raises(ValueError, match="reads a tensor on cpu"):
+        sw.attention(q, q, q, None, score_mod=lambda x, b, h, *_, t=torch.ones(2): x * t[h])  # noqa: B008
+
+
+def test_a_write_to_a_mask_that_torch_did_not_count_is_reported():
+    q = torch.empty(1, 256, 2, 64, device="cuda", dtype=torch.bfloat16)
+    lists = tables.Lists.of(create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 256, 256, q.device))
+    with mock.patch.object(tables, "read_later", return_value=lambda: True):
+        assert tables.table_of(lists) is tables.table_of(lists)
+        with pytest.raises(RuntimeError, match="old blocks"):
+            tables.table_of(lists)

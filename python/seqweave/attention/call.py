@@ -232,7 +232,7 @@ def _plan(
     shapes = q.shape, v.shape, None if mask is None else mask.shape
     pattern = options.is_causal, options.window, options.cu_seqlens, options.blocks
     placing = *sizes, options.replicated, options.order
-    features = sparsity_of(named), inputs.cos is not None, _is_additive(mask)
+    features = sparsity_of(named), inputs.cos is not None, _is_biased(named, mask)
     problem = _problem(*shapes, *placing, *pattern, *features)
     needs = checked.demanded
     if repeatable:
@@ -255,7 +255,7 @@ def _plan(
     native = _native_for(problem.pattern, kernel, mask, is_learned="mask_grad" in needs)
     kind, pipelines = None, [finalist.pipeline for finalist in finalists]
     if may_race and allows_every_operator():
-        kind = kind_of(problem, pipelines, q.device, dtype, options.softcap is not None, training)
+        kind = kind_of(problem, pipelines, q.device, dtype, options.softcap, training)
     rounds_mask = context.autocast or mask is None or mask.dtype == torch.bool
     transform = options.qk_transform or norm_rope.NormRope()
     recipe = Recipe(
@@ -307,6 +307,10 @@ def _is_additive(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype != torch.bool
 
 
+def _is_biased(kernel: Kernel | None, mask: Tensor | None) -> bool:
+    return _is_additive(mask) or (isinstance(kernel, Flex) and kernel.changes_scores)
+
+
 def _native_for(
     pattern: Pattern, kernel: Kernel, mask: Tensor | None, is_learned: bool = False
 ) -> Native:
@@ -325,7 +329,7 @@ def _native(kernel: Kernel, mask: Tensor | None, is_learned: bool = False) -> Na
     return Native(
         windows="window" in kernel.abilities,
         documents=packs or mask is None or (keys and not rows and not is_learned),
-        merges="row_ranges" in kernel.abilities and not _is_additive(mask),
+        merges="row_ranges" in kernel.abilities and not _is_biased(kernel, mask),
         most_rows=MASK_STRIP_ROWS[cast(Tensor, mask).is_cpu] if converts_strips else None,
         bands=packs and {"packed_bands", "window", "row_ranges"} <= kernel.abilities,
         joins=mask is None,
@@ -483,9 +487,9 @@ def _problem(
             f"block_mask covers all ranks' tokens, so it needs {queries.total} rows and "
             f"{keys.total} keys, got {pattern.rows} and {pattern.keys}"
         )
-    if has_bias and pattern.has_gaps:
+    if has_bias and blocks is not None and pattern.has_gaps:
         raise ValueError(
-            "an additive attn_mask needs blocks that give each row one run of keys: "
+            "an additive attn_mask or a score_mod needs blocks that give each row one run of keys: "
             "pass a boolean mask, or fill the gaps and hide them in the mask"
         )
     return Problem(batch, heads, v_shape[2], (width, width, v_shape[3]), queries, keys, pattern)

@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     pattern: str  # "dense", "window", "documents" or "blocks"
     is_causal: bool
     reach: int  # keys that a row sees, to the next power of 4
-    is_capped: bool
+    softcap: float | None
     training: bool
     is_long: bool
 
@@ -32,7 +32,7 @@ def kind_of(
     pipelines: list[Pipeline],
     device: torch.device,
     dtype: torch.dtype,
-    is_capped: bool,
+    softcap: float | None,
     training: bool,
 ) -> Kind | None:
     """None for a call that keeps torch's choice."""
@@ -56,7 +56,7 @@ def kind_of(
         name,
         pattern.high == 0,
         min(max(reach, _REACHES[0]), _REACHES[1]),
-        is_capped,
+        softcap,
         training,
         any(x.strip or pattern.rows > _MOST_ROWS * x.row_groups for x in pipelines),
     )

@@ -1,7 +1,7 @@
 """Times the kernels that could take a kind of call, on a sample, and keeps the fastest.
 
 Each rank decides alone, since the kernel changes no message. The first such call decides for good,
-so a checkpoint's rerun gets the kernel that its forward had.
+so a checkpoint's rerun saves the same tensors as its forward.
 """
 
 import warnings
@@ -25,12 +25,13 @@ from seqweave.attention.passes import run_backward, run_forward
 from seqweave.attention.probe import seconds_of
 from seqweave.randomness import is_capturing
 from seqweave.tensors import at_least_fp32
-from seqweave.torch_private import without_dispatch_modes
+from seqweave.torch_private import keep_busy, without_dispatch_modes
 
-SAMPLE_ROWS = 2**18  # tokens times heads
+SAMPLE_SIZE = 2**24  # elements of q
+_MOST_GROUPED = 8  # query heads for each key head
 _GAIN = 1.05  # for which torch's own choice is left
 _TOLERANCE = 0.03  # in norm. Two kernels in bf16 differ by a tenth of that.
-_REPEATS = 4  # back to back, so that the device hides the host as it does in a model
+_HEAD_START = 10**7  # cycles, in which the host gets ahead of the device, as it is in a model
 
 
 class Race(NamedTuple):
@@ -64,7 +65,7 @@ def on_fastest_kernel(call: PlannedCall) -> tuple[PlannedCall, Race | None]:
 
 
 def _rivals(kind: Kind, usual: Kernel) -> Iterator[Kernel]:
-    if kind.pattern == "dense" and not kind.is_capped:
+    if kind.pattern == "dense" and kind.softcap is None:
         needs = frozenset(["backward"] * kind.training)
         for first in SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION:
             with sdpa_kernel([first, SDPBackend.FLASH_ATTENTION], set_priority=True):
@@ -92,8 +93,8 @@ def _race(kind: Kind, usual: Kernel) -> Race:
     for kernel in kernels:
         try:
             _compare(kernel, sample.run(kernel), expected)
-            runs = [partial(sample.repeat, kernel)]
-            results[kernel.name] = times[kernel] = seconds_of(runs, None, kind.device)[0] / _REPEATS
+            runs = partial(keep_busy, kind.device, _HEAD_START), partial(sample.run, kernel)
+            results[kernel.name] = times[kernel] = seconds_of(runs, None, kind.device)[1]
         except Exception as error:  # It may not know this GPU, or find no compiler.
             results[kernel.name] = f"{type(error).__name__}: {error}".splitlines()[0]
     best = min(times, key=times.__getitem__, default=usual)
@@ -112,14 +113,15 @@ def _compare(kernel: Kernel, got: list[Tensor], expected: list[Tensor]) -> None:
 
 class _Sample:
     def __init__(self, kind: Kind) -> None:
-        heads, reach = 2 * kind.group_size, kind.reach
-        tokens = max(4 * reach, SAMPLE_ROWS // heads) + 8  # Real lengths fill no whole blocks.
-        if kind.pattern == "dense":
-            heads, tokens = heads * max(1, tokens // (2 * reach)), 2 * reach + 8
+        grouped, reach = min(kind.group_size, _MOST_GROUPED), kind.reach
+        rows = SAMPLE_SIZE // max(kind.widths)
+        key_heads = max(2, rows // (2 * reach * grouped)) if kind.pattern == "dense" else 2
+        heads = key_heads * grouped
+        tokens = max(2 * reach, rows // heads) + 8  # Real lengths fill no whole blocks.
         generator = torch.Generator(kind.device).manual_seed(0)
         draw = partial(torch.randn, generator=generator, device=kind.device, dtype=kind.dtype)
         q = draw(1, tokens, heads, kind.widths[0])
-        k, v = (draw(1, tokens, heads // kind.group_size, width) for width in kind.widths)
+        k, v = (draw(1, tokens, key_heads, width) for width in kind.widths)
         self._grad = draw(1, tokens, heads, kind.widths[1]) if kind.training else None
         self._inputs = Inputs[Tensor, Tensor | None]._make([q, k, v, *[None] * 6])
         self._context = Context(kind.dtype, False, Inputs._make([kind.training] * 3 + [False] * 6))
@@ -132,7 +134,7 @@ class _Sample:
             chunks=1,
             blocks=[(a, b, before, b) for before, a, b in pairs if kind.pattern == "blocks"]
             or None,
-            softcap=2.0 if kind.is_capped else None,
+            softcap=kind.softcap,
         )
 
     def run(self, kernel: Kernel) -> list[Tensor]:
@@ -141,7 +143,3 @@ class _Sample:
         output, saved = run_forward(call, self._inputs, None)
         grads = [] if self._grad is None else run_backward(call, saved, self._grad, self._inputs)
         return [output, *(x for x in grads if x is not None)]
-
-    def repeat(self, kernel: Kernel) -> None:
-        for _ in range(_REPEATS):
-            self.run(kernel)

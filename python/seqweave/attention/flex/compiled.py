@@ -12,7 +12,12 @@ from torch.utils.dlpack import to_dlpack
 from seqweave.attention.flex.tables import FULL, PARTIAL
 from seqweave.attention.flex.tilings import Mod, Tiling
 from seqweave.attention.kernels.fused import aligned
-from seqweave.torch_private import may_vary, with_autograd, without_recompile_limit
+from seqweave.torch_private import (
+    may_vary,
+    with_autograd,
+    without_recompile_limit,
+    without_recomputation,
+)
 
 _SMALLEST = 16  # side of a product in Triton
 _STEPS = "BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"
@@ -122,7 +127,7 @@ def _run(
     step = gcd(*tiling.block, 128)
     # Its kernel for decoding would be compiled apart for each short call.
     options = {"BACKEND": "TRITON"} | (dict.fromkeys(_STEPS, step) if step < 128 else {})
-    with without_recompile_limit():
+    with without_recompile_limit(), without_recomputation():
         out, lse = _compiled()(*qkv, lists, tiling.block, sees, changed, scale, options)
     return out, lse
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from seqweave.torch_private import tree_map_only, without_dispatch_modes, writes_to
+from seqweave.tensors import at_least_fp32
+from seqweave.torch_private import tree_map, tree_map_only, without_dispatch_modes, writes_to
 
 _READS_VALUES = frozenset({"__bool__", "__int__", "__index__", "__float__", "item", "tolist"})
 
@@ -21,6 +22,12 @@ class Value(NamedTuple):
 
     kind: int
     place: int
+
+
+class Constant(NamedTuple):
+    """A float as text. The compiler would make a second one a variable, which no kernel takes."""
+
+    text: str
 
 
 ARGUMENT, OPERAND, RESULT = range(3)
@@ -56,6 +63,8 @@ class Formula(NamedTuple):
 def _filled(x: Any, values: Any) -> Any:
     if isinstance(x, Value):
         return values[x.kind][x.place]
+    if isinstance(x, Constant):
+        return float(x.text)
     return type(x)([_filled(item, values) for item in x]) if type(x) in (list, tuple) else x
 
 
@@ -65,12 +74,14 @@ def at(table: Tensor, *indices: Tensor) -> Tensor:
     return found
 
 
-def recorded(name: str, function: Callable[..., Tensor], device: torch.device) -> Formula:
+def recorded(name: str, function: Callable[..., Tensor], q: Tensor) -> Formula:
     """`name` is "mask_mod" or "score_mod"."""
+    device = q.device
     if not callable(function):
         raise ValueError(f"{name} must be a function, got {type(function).__name__}")
+    dtype = q.dtype if q.is_cuda else at_least_fp32(q.dtype)  # as torch shows it a score
     with without_dispatch_modes(), torch.autocast(device.type, enabled=False):
-        score = [torch.zeros((), device=device)] * (name == "score_mod")
+        score = [torch.zeros((), dtype=dtype, device=device)] * (name == "score_mod")
         arguments = [*score, *torch.zeros(4, dtype=torch.int32, device=device)]
         recorder = _Recorder(name, arguments)
         with recorder:
@@ -91,7 +102,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, name: str, arguments: list[Tensor]) -> None:
         self.steps: list[Step] = []
         self.operands: list[Tensor] = []
-        self._name = name
+        self._name, self._device = name, arguments[0].device
         self._values = {id(x): Value(ARGUMENT, place) for place, x in enumerate(arguments)}
         self._alive = [*arguments]
 
@@ -115,8 +126,8 @@ class _Recorder(TorchFunctionMode):
         if name == "__getitem__":
             table, index = args[0], args[1] if isinstance(args[1], tuple) else args[1:]
             if all(isinstance(x, int | Tensor) for x in index):
-                func, args = at, (table, *(torch.as_tensor(x, device=table.device) for x in index))
-        step = Step(func, *tree_map_only(Tensor, self.value_of, (args, kwargs)))
+                func, args = at, (table, *map(self._as_index, index))
+        step = Step(func, *tree_map(self._written, (args, kwargs)))
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             self._add(step, result)
@@ -125,6 +136,18 @@ class _Recorder(TorchFunctionMode):
             for place, item in enumerate(result):
                 self._add(Step(tuple.__getitem__, (together, place), {}), item)
         return result
+
+    def _as_index(self, x: int | Tensor) -> Tensor:
+        return x if isinstance(x, Tensor) else torch.full((), x, device=self._device)
+
+    def _written(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return Constant(repr(float(x))) if isinstance(x, float) else x
+        if x.device != self._device and x.dim():
+            raise ValueError(
+                f"{self._name} reads a tensor on {x.device}, but q is on {self._device}"
+            )
+        return self.value_of(x)
 
     def _add(self, step: Step, result: Any) -> Value:
         self._alive.append(result)

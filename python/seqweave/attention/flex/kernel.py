@@ -4,7 +4,6 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqweave.attention.flex import strips, tilings
@@ -33,19 +32,21 @@ class Flex(Kernel):
         score_mod: Formula | None = None,
     ) -> None:
         self.table, self._formulas = table, (mask_mod, score_mod)
+        self.changes_scores = score_mod is not None
         self._writes = self._count_writes()
         given = ["a block_mask"] * (table is not None) + ["a score_mod"] * (score_mod is not None)
         self.name = " with ".join(["flex", " and ".join(given)]) if given else "flex"
         self.abilities = ABILITIES - {"mask", "mask_grad", "dropout", *(_OF_BANDS if table else ())}
 
     @staticmethod
-    def of(lists: Lists | None, mask_mod: Any, score_mod: Any, device: torch.device) -> "Flex":
+    def of(lists: Lists | None, mask_mod: Any, score_mod: Any, q: Tensor) -> "Flex":
+        """Only the device and the dtype of `q` count."""
         if lists is not None and lists.block == (_ONE_BLOCK, _ONE_BLOCK):
             lists = None
-        if lists is not None and lists.counts.device != device:
-            raise ValueError(f"block_mask is on {lists.counts.device}, but q is on {device}")
-        sees = None if lists is None else recorded("mask_mod", mask_mod, device)
-        changed = None if score_mod is None else recorded("score_mod", score_mod, device)
+        if lists is not None and lists.counts.device != q.device:
+            raise ValueError(f"block_mask is on {lists.counts.device}, but q is on {q.device}")
+        sees = None if lists is None else recorded("mask_mod", mask_mod, q)
+        changed = None if score_mod is None else recorded("score_mod", score_mod, q)
         if changed is not None and not changed.steps and changed.result == (0, 0):
             changed = None
         return Flex(lists and table_of(lists), sees, changed)
@@ -83,7 +84,7 @@ class Flex(Kernel):
         self, q: Tensor, k: Tensor, v: Tensor, options: KernelOptions
     ) -> tuple[Any, tilings.Places, tilings.Places, tuple[Any, ...]]:
         if self.table is None:
-            tiling = tilings.of_band(options, q.device, self._formulas[1] is not None)
+            tiling = tilings.of_band(options, q.device, self.changes_scores)
         else:
             tiling = tilings.of_table(self.table, options)
         engine: Any = strips
@@ -110,7 +111,7 @@ def flex_for(block_mask: Any, score_mod: Any, kernel: Any, q: Any) -> Flex:
     if not isinstance(q, Tensor):
         raise ValueError(f"q must be a tensor, got {type(q).__name__}")
     if block_mask is None:
-        return Flex.of(None, None, score_mod, q.device)
+        return Flex.of(None, None, score_mod, q)
     if not hasattr(block_mask, "kv_num_blocks"):
         raise ValueError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
-    return Flex.of(Lists.of(block_mask), block_mask.mask_mod, score_mod, q.device)
+    return Flex.of(Lists.of(block_mask), block_mask.mask_mod, score_mod, q)

@@ -1,5 +1,6 @@
 """A BlockMask as a table of blocks, and as the pattern that the planner reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from seqweave.checksum import checksum
 from seqweave.plan.sparsity import SparsePattern
 from seqweave.randomness import is_capturing
+from seqweave.readback import read_later
 from seqweave.torch_private import without_dispatch_modes, writes_to
 
 EMPTY, PARTIAL, FULL = range(3)
@@ -50,28 +52,70 @@ class Table:
             )
 
 
+class _Reading:
+    """A mask's table, and a copy of the entries that it was made from."""
+
+    def __init__(self, lists: Lists) -> None:
+        self.table, self._sizes = _read(lists), _sizes(lists)
+        self._copies = [
+            x.clone()
+            for counts, indices in (lists[2:4], lists[4:])
+            if isinstance(counts, Tensor) and isinstance(indices, Tensor)
+            for x in (counts, indices[..., : int(counts.max())])
+        ]
+        self._state = _state(lists)
+        self._was_stale: Callable[[], bool] = bool
+
+    def holds_for(self, lists: Lists) -> bool:
+        """A GPU is not waited for unless torch has counted a write, or cannot count them."""
+        if _sizes(lists) != self._sizes:
+            return False
+        state, before = _state(lists), self._state
+        is_trusted = lists.counts.is_cuda and state == before and None not in state
+        if is_capturing():
+            return is_trusted
+        was_stale, self._was_stale = self._was_stale(), bool
+        if was_stale:
+            del _KNOWN[lists.indices]
+            raise RuntimeError(
+                "the last call used block_mask's old blocks, after a collective or a kernel had "
+                "written to its lists. Make a new BlockMask from clones of them"
+            )
+        pairs = zip(_tensors(lists), self._copies, strict=True)
+        differs = torch.stack([(x[..., : old.shape[-1]] != old).any() for x, old in pairs]).any()
+        if is_trusted:
+            self._was_stale = read_later(differs)
+        self._state = state
+        return is_trusted or not differs
+
+
+def _tensors(lists: Lists) -> list[Tensor]:
+    return [x for x in lists[2:] if isinstance(x, Tensor)]
+
+
+def _sizes(lists: Lists) -> object:
+    return lists[:2], [x.shape for x in _tensors(lists)]
+
+
+def _state(lists: Lists) -> list[int | None]:
+    return [n for x in _tensors(lists) for n in (id(x), x.data_ptr(), writes_to(x))]
+
+
 _KNOWN = WeakTensorKeyDictionary()
 
 
 def table_of(lists: Lists) -> Table:
     """Reading a mask waits for its device, so it is done once while its tensors are unchanged."""
-    tensors = [x for x in lists[2:] if isinstance(x, Tensor)]
-    writes = list(map(writes_to, tensors))
-    state = lists[:2], writes, [x.data_ptr() for x in tensors], list(map(id, tensors))
-    known = _KNOWN.get(lists.indices)
-    if known is None or known[0] != state or None in writes:
-        if is_capturing():
-            raise RuntimeError(
-                "a block_mask is read on first use, which a CUDA graph cannot capture: make it "
-                "outside inference mode, and call attention with it once before the capture"
-            )
-        with without_dispatch_modes(), torch.inference_mode(False):
-            table = _read(lists)
-        is_same = known is not None and known[1].pattern == table.pattern
-        others = [x for x in tensors if x is not lists.indices]  # so that none gives up its id
-        known = _KNOWN[lists.indices] = state, known[1] if is_same else table, others
-    found: Table = known[1]
-    return found
+    known: _Reading | None = _KNOWN.get(lists.indices)
+    with without_dispatch_modes(), torch.inference_mode(False):
+        if known is None or not known.holds_for(lists):
+            if is_capturing():
+                raise RuntimeError(
+                    "a block_mask is read on first use, which a CUDA graph cannot capture: make it "
+                    "outside inference mode, and call attention with it once before the capture"
+                )
+            known = _KNOWN[lists.indices] = _Reading(lists)
+    return known.table
 
 
 def _read(lists: Lists) -> Table:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqweave.attention.flex.formulas import Formula, at
+from seqweave.attention.flex.formulas import Constant, Formula, at
 from seqweave.attention.flex.tables import FULL, PARTIAL, Table
 from seqweave.attention.kernels.base import Documents, KernelOptions
 from seqweave.attention.kernels.uploads import uploaded
@@ -69,10 +69,11 @@ class Tiling:
 
     def score_mod(self, formula: Formula | None, softcap: float | None) -> Mod | None:
         heads, rows, keys = self.heads, self.rows.positions, self.keys.positions
+        cap = None if softcap is None else Constant(repr(softcap))
 
         def changed(score: Tensor, b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
-            if softcap is not None:
-                score = softcap * torch.tanh(score / softcap)
+            if cap is not None:
+                score = float(cap.text) * torch.tanh(score / float(cap.text))
             if formula is None:
                 return score
             assert heads is not None

@@ -22,6 +22,7 @@ class Template:
     mask_mod: Callable[..., Tensor]
     score_mod: Callable[..., Tensor]
     block: tuple[int, int]
+    dtype: torch.dtype
     of_mask: int  # how many of the captured values
     are_tensors: Sequence[bool]  # the others are integers
 
@@ -31,7 +32,7 @@ class Template:
             Lists((lengths[0], lengths[1]), self.block, *lists),
             lambda *indices: self.mask_mod(*indices, *of_mask),
             lambda *arguments: self.score_mod(*arguments, *of_score),
-            lists[0].device,
+            lists[0].new_empty(0, dtype=self.dtype),
         )
 
     def handle(self, lengths: Sequence[int], lists: Sequence[Any], captured: Sequence[Any]) -> Any:

@@ -105,7 +105,7 @@ def _changed(
     if not with_slopes:
         return change(scores, rows), None
     with with_autograd():
-        changed = change(scores.requires_grad_(), rows)
+        changed = change(scores.requires_grad_().clone(), rows)
         own = torch.zeros_like(scores)
         if changed.requires_grad:
             (own,) = torch.autograd.grad(changed, scores, torch.ones_like(changed))

@@ -71,7 +71,7 @@ def _flex(
     if is_learned or wants_more or not is_known or not isinstance(q, Sharded):
         return unsplit()
     block, are_tensors = (int(mask[-3]), int(mask[-2])), [isinstance(x, Tensor) for x in captured]
-    template = Template(mask[-1], score_mod, block, len(of_mask), are_tensors)
+    template = Template(mask[-1], score_mod, block, q.dtype, len(of_mask), are_tensors)
     if is_tracing():
         q.cut.ranks.held_by_graphs.append(template)
     kernel = (template.handle if is_tracing() else template.kernel)(mask[:2], mask[2:6], captured)
