@@ -12,7 +12,7 @@
     meter      counts the work that is split, and that which is not
     tracing    what torch.compile needs of a proxy
     attributes, views, pointwise, shapes, reductions, products, attention, spatial, dropout,
-    losses, derivatives
+    losses, quantized, derivatives
                the rules, each of which runs an operator on the local rows or declines
 
 Every choice in here follows from values that all ranks share, and never from a local shape.
@@ -26,6 +26,7 @@ from seqweave.sharded import (  # noqa: F401  # They register themselves.
     losses,
     pointwise,
     products,
+    quantized,
     reductions,
     shapes,
     spatial,
