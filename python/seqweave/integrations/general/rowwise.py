@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from seqweave.compiling import in_graph
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import Patch
-from seqweave.integrations.proof import SHORTEST, Flaw, Trial, flaws, woken
+from seqweave.integrations.proof import MIXES, SHORTEST, Flaw, Trial, flaws, woken
 from seqweave.sharded import Sharded, runs
 from seqweave.sharded.meter import on_own_rows
+from seqweave.sharded.quantized import reads_all_rows
 from seqweave.sharded.tensor import fitted, operand, placed, whole
 from seqweave.torch_private import tree_leaves, tree_map, tree_map_only, uncompiled
 
@@ -79,10 +81,23 @@ def flaws_on_rows(
                 trial.found(x if x.dim() > dim else x.new_empty([0] * (dim + 1)), dim)
 
     # A checkpoint round the module must not count what the proof saves.
-    with woken(module), saved_tensors_hooks(Tensor.detach, lambda x: x):
-        found = flaws(run, length)
+    with woken(module), saved_tensors_hooks(Tensor.detach, lambda x: x), _Mixing() as seen:
+        found = flaws(run, length) | seen.flaws
     torch.clear_autocast_cache()  # It holds casts of the woken weights.
     return found
+
+
+class _Mixing(TorchFunctionMode):
+    """Notes the operators whose mixing the prover would miss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flaws: set[Flaw] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if reads_all_rows(func):
+            self.flaws.add(Flaw("", MIXES))
+        return func(*args, **kwargs or {})
 
 
 def _is_thin(lead: Sharded) -> bool:

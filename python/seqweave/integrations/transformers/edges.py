@@ -28,8 +28,9 @@ from seqweave.integrations.transformers.views import (
     sees_rows,
 )
 from seqweave.sharded import Sharded, runs, whole
+from seqweave.sharded.proxy import Proxy
 from seqweave.sharded.tensor import Cut, fitted, placed
-from seqweave.torch_private import in_backward, uncompiled
+from seqweave.torch_private import has_own_dispatch, in_backward, uncompiled
 
 Convert = Callable[[Path, Tensor], Tensor]
 
@@ -90,6 +91,10 @@ class Edge(StandIn):
         cut = self._cut(view, path, x, are_rows=False)
         if cut is None:
             return whole(x)
+        # Slices of what it wraps would still be sharded, and differently on each rank.
+        is_wrapper = has_own_dispatch(x) and not isinstance(x, Proxy)
+        if is_wrapper and any(isinstance(inner, Proxy) for inner in vars(x).values()):
+            refuse(self.module, f"stock layers cannot take the {type(x).__name__} that it gives")
         rows = fitted(x, cut.dim, cut)
         return rows.contiguous() if x.is_contiguous() else rows
 

@@ -130,6 +130,7 @@ def rehearse_decoder(decoder: Any, run: Run, found: Origins, batch: int) -> Trai
         by_default = script.record(each, kernels, found)
     forms, layers = Forms(decoder, *shapes), tuple(script.layers)
     with_kernels = {found.foreign.get(module) for module in kernels.callers}
+    with_kernels -= {found.foreign.get(module) for module in kernels.mixers}
     foreign = {module for module, code in found.foreign.items() if code not in with_kernels}
     if not by_default[:-1] and not decoder.training:
         refuse(decoder, "none of its layers uses transformers' AttentionInterface")
@@ -346,7 +347,8 @@ def rehearse_head(
         untiled = None if is_same else "its head reads more than the last hidden state"
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         untiled = f"its head fails without its decoder ({type(error).__name__}: {error})"
-    return HeadTraits(adds_up, bool(kernels.callers), output.get("logits") is None, untiled)
+    has_kernels = bool(kernels.callers - kernels.mixers)
+    return HeadTraits(adds_up, has_kernels, output.get("logits") is None, untiled)
 
 
 def _lasting_flaw(run: Callable[[int, Trial], None]) -> Flaw | None:

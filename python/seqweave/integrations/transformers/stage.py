@@ -15,10 +15,12 @@ from seqweave.integrations.proof import woken
 from seqweave.integrations.transformers.origin import foreign_code
 from seqweave.integrations.transformers.patch import shadowing
 from seqweave.integrations.transformers.views import seeing
+from seqweave.sharded.quantized import reads_all_rows
 from seqweave.torch_private import (
     CALL,
     COMPILED_CALL,
     TorchDispatchMode,
+    has_own_dispatch,
     hook_tables,
     own_buffers,
     schemas_of,
@@ -48,6 +50,7 @@ def staged(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
                 stack.enter_context(holding(module, "gradient_checkpointing", False))
         stack.enter_context(_without_foreign_hooks(model))
         stack.enter_context(woken(model))
+        stack.enter_context(_keeping_formats(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Autocast would hand the real forward these casts of the weights, which have no gradient.
         stack.callback(torch.clear_autocast_cache)
@@ -129,6 +132,7 @@ class Kernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.callers: set[nn.Module] = set()
+        self.mixers: set[nn.Module] = set()  # the callers that must not get plain rows
         self._running: nn.Module | None = None
 
     @contextmanager
@@ -141,7 +145,26 @@ class Kernels(TorchFunctionMode):
         is_added = any(not x.name.startswith(_OWN_OPERATORS) for x in schemas_of(func))
         if self._running is not None and (takes_address or is_added):
             self.callers.add(self._running)
+            if reads_all_rows(func):
+                self.mixers.add(self._running)
         return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _keeping_formats(model: nn.Module) -> Iterator[None]:
+    """In evaluation a layer may repack its quantized weight, for a kernel that has no backward."""
+    weights = [x for x in model.parameters() if foreign_code(type(x)) and not has_own_dispatch(x)]
+    values = [x.data for x in weights]
+    parts = [part for x in weights for part in vars(x).values() if not callable(part)]
+    states = [(vars(x), dict(vars(x))) for x in parts if hasattr(x, "__dict__")]
+    try:
+        yield
+    finally:
+        for weight, value in zip(weights, values, strict=True):
+            weight.data = value
+        for state, before in states:
+            state.clear()
+            state.update(before)
 
 
 @contextmanager
