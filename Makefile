@@ -4,13 +4,14 @@ TORCH ?= torch==2.13.0
 DIFFSYNTH_VENV ?= .venv-diffsynth
 DIFFSYNTH ?= diffsynth==2.1.12 torch==2.14.1 torchvision==0.29.1
 SCAN_KERNELS ?= einops fla-core==0.6.2 mamba-ssm==2.3.2.post1
+QUANTIZERS ?= bitsandbytes==0.51.0 optimum-quanto==0.2.7 torchao==0.18.0
 NEWEST_VENV ?= .venv-newest
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest test-scan-kernels lint bench profile gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest test-scan-kernels test-quantized lint bench profile gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -66,6 +67,15 @@ $(VENV)/scan-kernels/.installed: Makefile $(READY)
 
 test-scan-kernels: $(VENV)/scan-kernels/.installed
 	PYTHONPATH="$(abspath $(<D))" $(BIN)/python -m pytest tests/recurrent/test_scan_libraries.py
+
+# Kept apart too.
+$(VENV)/quantizers/.installed: Makefile $(READY)
+	$(BIN)/python -m pip install --upgrade --no-deps --target $(@D) $(QUANTIZERS)
+	touch $@
+
+test-quantized: $(VENV)/quantizers/.installed
+	PYTHONPATH="$(abspath $(<D))" $(BIN)/python -c "import optimum.quanto, torchao"
+	PYTHONPATH="$(abspath $(<D))" $(BIN)/python -m pytest tests/integrations/test_quantized.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

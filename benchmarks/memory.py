@@ -1,5 +1,6 @@
 """Peak tensor memory of a step."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -10,6 +11,7 @@ from benchmarks.timing import Step
 def peak_bytes(step: Step, device: torch.device) -> int:
     """The most that `step` holds at once beyond what was there before, its result included."""
     if device.type == "cuda":
+        gc.collect()  # What is freed meanwhile would hide as much of the step's own.
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         step()

@@ -265,6 +265,15 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
+def is_compiled_function(function: Any) -> bool:
+    is_disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not is_disabled
+
+
+def outside_functorch() -> Any:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def forward_hooks_on(module: nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks)
 

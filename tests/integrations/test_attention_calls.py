@@ -1,7 +1,9 @@
 """Whichever attention function a model calls is split, and gives one process's result."""
 
 import copy
+import gc
 import inspect
+import weakref
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -40,10 +42,15 @@ SIGNATURES = {
         f"flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen, {_OF_2})",
     ],
     "flash_attn_interface": [f"flash_attn_func(q, k, v, {_OF_3})"],
+    "flash_attn_3.flash_attn_interface": [  # as its releases are
+        f"flash_attn_func(q, k, v, {_USUAL})",
+        f"flash_attn_varlen_func(q, k, v, {_EDGES}, {_USUAL}, gives_a_pair=True)",
+    ],
     "flash_attn.cute.interface": [f"flash_attn_func(q, k, v, {_OF_4})"],
     "sageattention": [
         f"sageattn(q, k, v, {_OF_SAGE}, **kwargs)",
         f"sageattn_qk_int8_pv_fp16_cuda(q, k, v, {_OF_SAGE}, pv_accum_dtype='fp32', **kwargs)",
+        f"sageattn_qk_int8_pv_fp16_triton(q, k, v, {_OF_SAGE}, pv_accum_dtype='triton')",
         f"sageattn_varlen(q, k, v, {_EDGES}, is_causal=False, **kwargs)",
     ],
 }
@@ -76,11 +83,13 @@ def _definition(given):
     if given.get("tensor_layout") == "HND":
         return attend(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
     if q.dim() == 4:
-        return (attend(q, k, v), None) if "return_lse" in given else attend(q, k, v)
+        sums = torch.einsum("bihd,bjhd->bhij", q, k).logsumexp(3) if "return_lse" in given else None
+        return attend(q, k, v) if sums is None else (attend(q, k, v), sums)
     rows, keys = (given.get(f"cu_seqlens_{x}", given.get("cu_seqlens")).tolist() for x in "qk")
     pairs = zip(pairwise(rows), pairwise(keys), strict=True)
     parts = [attend(q[None, a:b], k[None, c:d], v[None, c:d])[0] for (a, b), (c, d) in pairs]
-    return torch.cat([*parts, torch.zeros_like(q[rows[-1] :])])
+    out = torch.cat([*parts, torch.zeros_like(q[rows[-1] :])])
+    return (out, out[..., 0].T) if given.get("gives_a_pair") else out
 
 
 CALLS, LIBRARY = [], {}
@@ -136,6 +145,7 @@ def joined(x, text):
     return torch.cat([x, text], 1)
 
 
+RELEASED = "flash_attn_3.flash_attn_interface"
 MANY = 2, 2, 7, 13, 14, 20, 26
 FLASH = {
     "plain": lambda x, t: flash("", *qkv(x), softmax_scale=0.3, deterministic=True),
@@ -161,6 +171,8 @@ FLASH = {
         edges(0, 12, 15, 26), TOKENS, TOKENS,
     ),
     "version 3": lambda x, t: flash("", *qkv(x), causal=True, library="flash_attn_interface"),
+    "version 3, released": lambda x, t: flash("", *qkv(x), library=RELEASED),
+    "version 3, older": lambda x, t: flash("varlen_", *flat(x), *both(*MANY), library=RELEASED)[0],
     "version 4": lambda x, t: flash(
         "", *qkv(x), window_size=(None, 2), library="flash_attn.cute.interface"
     )[0],
@@ -202,6 +214,25 @@ def _own(q, k, v, reach, head_range):
     return dense_attention(q, k, v, attn_mask=torch.stack(masks))
 
 
+class _Owner:
+    @sw.split_by_heads
+    def attend(self, query, key, value):
+        assert query.data_ptr()
+        return dense_attention(query, key, value)
+
+
+def _by_tokens(x, text):
+    ids = sw.whole(x).detach()[..., 0] > 0
+    ids = torch.ones_like(x[..., 0], dtype=torch.bool) & ids
+    mask = create_block_mask(lambda b, h, i, j: ids[b, i] == ids[b, j], 2, 1, TOKENS, TOKENS, "cpu")
+    return flex_attention(*swapped(x), block_mask=mask).transpose(1, 2)
+
+
+def _with_flashs_sums(x, text):
+    out, lse = flash("", *qkv(x), library="flash_attn.cute.interface")
+    return out * lse.mT[..., None].sigmoid()
+
+
 _own_swapped = sw.split_by_heads(torch.nn.functional.scaled_dot_product_attention, heads_first=True)
 OTHERS = {
     "a block mask": lambda x, t: _flexed(x, t).transpose(1, 2),
@@ -211,6 +242,8 @@ OTHERS = {
     ).transpose(1, 2)[:, TEXT:],
     "torch's documents": lambda x, t: varlen_attn(*flat(x), *both(*MANY[1:]), window_size=(-1, 0)),
     "one's own": lambda x, t: _own(*qkv(x), 1),
+    "one's own, a method": lambda x, t: _Owner().attend(qkv(x)[0], value=qkv(x)[2], key=qkv(x)[1]),
+    "a mask from the tokens": _by_tokens,
     "one's own, with text": lambda x, t: _own(*qkv(joined(x, t)), reach=2)[:, TEXT:],
     "one's own, heads first": lambda x, t: _own_swapped(*swapped(x), is_causal=True).transpose(
         1, 2
@@ -218,6 +251,7 @@ OTHERS = {
 }
 GATHERING = {
     "an option that is not split": lambda x, t: flash("", *qkv(x), alibi_slopes=torch.ones(2)),
+    "flash's sums": _with_flashs_sums,
     "flex's sums": _with_sums,
     "the documents' sums": _with_document_sums,
     "a learned score": lambda x, t: _flexed(
@@ -231,7 +265,7 @@ def _change(name, block, x, text):
 
 
 def _program(group, name, run=None, prepare=lambda model: None):
-    uses_flash = name in FLASH or "option" in name
+    uses_flash = name in FLASH or "option" in name or "flash" in name
     with stand_ins() if uses_flash else on_the_cpu(), gathers() as gathered:
         assert_same_step(group, model_of(partial(_change, name), run), prepare)
     return gathered
@@ -245,6 +279,43 @@ def test_a_call_is_exact_and_split(ranks, name):
 @pytest.mark.parametrize("name", ["documents", "a score_mod too", "one's own"])
 def test_under_a_checkpoint(ranks, name):
     assert not ranks(2).run(_program, name, rerun)[0]
+
+
+def _learned_biases(group):
+    alive = []
+
+    def change(block, x, text):
+        bias = text.mean() * torch.ones(TOKENS, dtype=x.dtype)
+        alive.append(weakref.ref(bias.untyped_storage()))
+        return _flexed(x, text, lambda s, b, h, row, key: s + bias[key]).transpose(1, 2).flatten(2)
+
+    with on_the_cpu():
+        model = sw.parallelize(model_of(change), group)
+        for _ in range(3):
+            model(some_tokens()).sum().backward()
+    gc.collect()
+    assert sum(ref() is not None for ref in alive) <= 1
+
+
+def test_a_call_that_runs_whole_keeps_no_tensor(ranks):
+    ranks(2).run(_learned_biases)
+
+
+def _other_heads(group):
+    compiled = torch.compile(flex_attention, backend="aot_eager")
+    for heads in 1, 2:
+
+        def change(block, x, text, heads=heads):
+            q = x.unflatten(-1, (heads, -1)).transpose(1, 2)
+            attend = flex_attention if type(x) is torch.Tensor else compiled
+            return attend(q, q.cos(), q.sin()).transpose(1, 2).flatten(2) * text.mean()
+
+        with on_the_cpu():
+            assert_same_step(group, model_of(change))
+
+
+def test_one_compiled_flex_serves_two_models(ranks):
+    ranks(2).run(_other_heads, timeout=300)
 
 
 _MASK = {}
@@ -295,7 +366,10 @@ def _inferred(group, name):
 
 @pytest.mark.parametrize("name", SAGE)
 def test_sage_itself_does_a_ranks_heads(ranks, name):
-    assert ranks(2).run(_inferred, name) == [{(1, "fp16" if name == "fp16" else None)}] * 2
+    assert (
+        ranks(2).run(_inferred, name)
+        == [{(1, {"fp16": "fp16", "documents": "triton"}.get(name))}] * 2
+    )
 
 
 def _kernel_used(group):
@@ -346,4 +420,4 @@ def _research(group, name, batch):
 def test_research_code_needs_no_plan(ranks, name, batch):
     found = ranks(2).run(_research, name, batch)[0]
     assert found.share > 0.9, found
-    assert sum(found.gathers.values()) == (name == "Self-Forcing"), found
+    assert sum(found.gathers.values()) == 2 * (name == "Self-Forcing"), found

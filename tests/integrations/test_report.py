@@ -1,6 +1,7 @@
 """What is split, what is not, and how a user hears of it."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import seqweave as sw
 from benchmarks.census.compare import compare
+from seqweave.integrations.general import report
 
 WIDTH = 16
 
@@ -71,6 +73,58 @@ def test_one_warning_names_the_line_that_runs_whole(ranks, name):
         assert line in message and "split_by_heads" in message and "tests/integrations" in line
         assert found.split == linear and found.speed_up < 1.05
         assert ("gather: 2 x " in repr(found)) == (name == "an operator")
+
+
+@torch.no_grad()
+def _with_compiled_forwards(group, is_late):
+    model = stack(attended)
+    for step in (0, 1) if is_late else (1, 0):
+        if step == 0:
+            sw.parallelize(model, group)
+        for block in model if step else ():
+            block.forward = torch.compile(block.forward, backend="eager")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "seqweave")
+        with mock.patch.object(report, "LEAST_WORK", 0):
+            model(torch.ones(1, 30, WIDTH))
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_graphs_rows_are_not_taken_for_whole_work(ranks, is_late):
+    ranks(2).run(_with_compiled_forwards, is_late)
+
+
+class _Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = stack(attended)
+        self.heads = nn.ModuleDict({"depth": nn.Sequential(nn.Linear(WIDTH, 1))})
+
+    def forward(self, x):
+        return self.heads["depth"](self.second(self.first(x)))
+
+
+class _Streams(nn.Module):
+    """Its block takes the text first."""
+
+    def __init__(self, is_block=False):
+        super().__init__()
+        self.inner = stack(torch.sin)[0].linear if is_block else nn.ModuleList([_Streams(True)])
+
+    def forward(self, text, x):
+        if isinstance(self.inner, nn.ModuleList):
+            return self.inner[0](text, x)
+        return self.inner(x) + text.mean(1, True)
+
+
+def _shares(group):
+    text, x = torch.ones(1, 4, WIDTH), torch.ones(1, 40, WIDTH)
+    assert sw.report(sw.parallelize(_Headed(), group), x).share == 1
+    assert sw.report(sw.parallelize(_Streams(), group), text, x).share == 1
+
+
+def test_the_cut_finds_the_bulk_of_the_work(ranks):
+    ranks(2).run(_shares)
 
 
 def test_a_model_that_is_not_split_has_no_report():

@@ -76,6 +76,7 @@ LOCAL = table("""
     F.cross_entropy(x[0, 0], (y[0, 0, :, 0] * 2).long().abs() % 6, ignore_index=0, reduction="sum")
     F.cross_entropy(x[0, 0], torch.arange(9) % 6, w(6).detach().exp(), label_smoothing=0.1)
     F.nll_loss(x, (y[:, 0] > 0).long() * -100, reduction="none"), F.mse_loss(x, y), F.l1_loss(x, y)
+    F.cross_entropy(x[0, 0].repeat(1, 30), torch.arange(150, 159, dtype=torch.uint8))
     F.kl_div(x, y, reduction="batchmean", log_target=True), F.huber_loss(x, w(*SHAPE), "sum", 0.5)
     F.binary_cross_entropy_with_logits(x, y.sigmoid(), w(9, 1).detach(), pos_weight=w(6).detach())
     x.gather(3, (y[..., :2] > 0).long()), F.embedding((x > 0).long(), w(2, 3), padding_idx=1)

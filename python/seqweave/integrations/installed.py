@@ -59,5 +59,10 @@ def unwrap(model: Any) -> Any:
 
 
 def is_a(model: object, library: str, name: str) -> bool:
-    # A library that was never imported has made no model.
-    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
+    # Asking a lazy library for a class would import it, and much else that the model never needed.
+    is_named = any(kind.__name__ == name for kind in type(model).__mro__)
+    return (
+        is_named
+        and library in sys.modules
+        and isinstance(model, getattr(sys.modules[library], name))
+    )

@@ -31,6 +31,7 @@ from seqweave.torch_private import (
     is_below_autograd,
     is_other_subclass,
     is_tracing,
+    outside_functorch,
     tree_map_only,
     under_functorch,
 )
@@ -83,6 +84,10 @@ def _by_rule(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(func, HigherOrderOperator):  # Without a rule, its body asks for itself.
         if name in RULES:
             return RULES[name](func, *args, **kwargs)
+        if name == "custom_function_call":  # a Function under vmap, as in `create_block_mask`
+            with outside_functorch():
+                args, kwargs = tree_map_only(Proxy, gathered, (args, kwargs))
+            return func(*args, **kwargs)
         return call_past_torch_function(func, args, kwargs)
     if is_below_autograd() or under_functorch() or has_dual_level():
         return natively(func, *args, **kwargs)

@@ -12,7 +12,13 @@ from seqweave.sharded import recipes, runs
 from seqweave.sharded.aliases import note_write
 from seqweave.sharded.history import gathered, has_own_node, local
 from seqweave.sharded.meter import note_gather, on_own_rows, place_in_model
-from seqweave.sharded.names import is_in_place, name_of, updates_statistics, written_by_schema
+from seqweave.sharded.names import (
+    caller_named,
+    is_in_place,
+    name_of,
+    updates_statistics,
+    written_by_schema,
+)
 from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
 from seqweave.sharded.ranks import Cut, own
 from seqweave.sharded.tensor import cut_as
@@ -115,8 +121,9 @@ def gathering(func: Any, *args: Any, **kwargs: Any) -> Any:
 @between_graphs
 def on_whole_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a function that is no operator of torch's."""
+    names = (getattr(function, x, None) or "a function" for x in ("__module__", "__name__"))
     with on_own_rows(0):
-        return gathering(function, *args, **kwargs)
+        return gathering(caller_named(*names), function, *args, **kwargs)
 
 
 def _completed(func: Any, result: Any) -> Any:

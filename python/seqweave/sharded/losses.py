@@ -49,7 +49,7 @@ def _of_classes(func: Any, *args: Any, **kwargs: Any) -> Any:
     losses = placed(func(local(x), own, reduction="none", **given), cut, dim)
     count: Any = losses.numel()
     if reduction == "mean" and not is_soft:
-        is_counted = own != given["ignore_index"]
+        is_counted = own.long() != given["ignore_index"]
         shares = is_counted if weight is None else weight[own.long() * is_counted] * is_counted
         count = placed(shares.to(at_least_fp32(losses.dtype)), cut, dim).sum()
     return _reduced(losses, reduction, count)

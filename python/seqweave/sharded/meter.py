@@ -24,6 +24,8 @@ from seqweave.torch_private import (
 
 # By where the first factor stands among the arguments.
 _PRODUCTS = dict.fromkeys(words("linear matmul __matmul__ mm bmm _scaled_mm"), 0)
+_PRODUCTS |= dict.fromkeys(words("_int_mm _weight_int8pack_mm _weight_int4pack_mm"), 0)
+_PRODUCTS |= dict.fromkeys(words("gemm_4bit gemv_4bit int8_scaled_mm qbytes_mm"), 0)
 _PRODUCTS |= dict.fromkeys(words("addmm baddbmm"), 1)
 
 
@@ -81,7 +83,7 @@ def _first_split(operands: list[Tensor]) -> Sharded | None:
 
 
 def _work(func: Any, args: Any, operands: list[Tensor], result: Tensor) -> float:
-    name = name_of(func)[0]
+    name = name_of(func)[0].removesuffix(".default").rpartition(".")[2]
     if len(operands) < 2 or any(x.is_nested for x in operands):
         return 0
     if name in _PRODUCTS:
@@ -122,6 +124,13 @@ def note_gather(func: Any, split: Sequence[Sharded]) -> None:
     is_foreign = "." in name and not name.startswith("aten.")
     if "attention" in name or (is_foreign and len(split) >= 3 and x.ndim in (3, 4)):
         meter.whole[place] += 4 * prod(x.shape) * x.shape[x.cut.dim]
+
+
+def note_new_cut(x: Sharded) -> None:
+    """An operand is gathered to be cut like another. The operator itself stays split."""
+    if (meter := _running()) is not None:
+        meter.gathers["a new cut", place_in_model(), tuple(x.shape)] += 1
+        recipes.discard()
 
 
 def note_attention(q: Tensor, keys: int) -> None:

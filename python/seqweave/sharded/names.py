@@ -57,6 +57,17 @@ def name_of(func: Any) -> tuple[str, bool]:
     return name, not is_conversion and any(_is_pointwise(_ALIASES.get(x, x)) for x in stems)
 
 
+@lru_cache(maxsize=256)
+def caller_named(module: str, name: str) -> Any:
+    """Calls its first argument. The caches here would keep a closure, and its tensors, alive."""
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__module__, call.__name__ = module, name
+    return call
+
+
 def as_function(func: Any) -> Any:
     """Rules may pass other arguments than one overload of aten's takes."""
     name = name_of(func)[0]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from seqweave.compiling import in_graph
 from seqweave.sharded import runs
 from seqweave.sharded.history import dense, gathered, local, shared
+from seqweave.sharded.meter import note_new_cut
 from seqweave.sharded.proxy import Proxy, Sharded, in_order, memory_order
 from seqweave.sharded.ranks import BY_KEY, Cut, SequenceGroup, own
 from seqweave.sharded.recipes import step
@@ -93,6 +94,8 @@ def fitted(x: Any, dim: int, cut: Cut) -> Any:
         )
     if not isinstance(x, Proxy) and _may_be_averaged(x):
         return step(shared, x, ranks, Cut(dim, cut.runs, ranks))
+    if isinstance(x, Sharded):
+        note_new_cut(x)
     x, spans = gathered(x), runs.spans(cut.runs, ranks.rank)
     if len(spans) == 1:
         return step(Tensor.narrow, x, dim, *spans[0])

@@ -114,6 +114,9 @@ def _unflatten(inner: dict[str, Tensor], spec: _Spec, shape: Any, strides: Any) 
     ranks = BY_KEY[spec.key]
     x = wrapped(inner["stored"], form_of(shape, strides, 0, spec.cut_for(shape), ranks))
     if is_tracing() or type(x.rows) is not Tensor:
+        for dim, (length, stored) in enumerate(zip(shape, x.rows.shape, strict=True)):
+            if dim != spec.dim:  # The compiler gives each its own symbol, and may fix only one.
+                torch._check(stored == length)
         memory_of(x).graph_input = ALIASED if spec.is_aliased else ALONE
         return x
     # The compiler gives a view and its base as two tensors that know nothing of each other.

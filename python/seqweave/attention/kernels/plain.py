@@ -94,12 +94,16 @@ class PlainKernel(Kernel):
         return dq, dk, dv, None
 
 
-def takes_heads(function: Callable[..., Any]) -> bool:
+def parameters_of(function: Callable[..., Any]) -> list[str]:
     try:
         called = function.forward if isinstance(function, torch.nn.Module) else function
-        return HEAD_RANGE in inspect.signature(called).parameters
+        return list(inspect.signature(called).parameters)
     except (TypeError, ValueError):  # A builtin shows no signature.
-        return False
+        return []
+
+
+def takes_heads(function: Callable[..., Any]) -> bool:
+    return HEAD_RANGE in parameters_of(function)
 
 
 def _name(function: Callable[..., Any]) -> str:

@@ -27,8 +27,8 @@ _KERNELS = {
     "_flash_3": "flash3",
     "_flash_varlen_3": "flash3",
     "sage": "sage",
-    "sage_varlen": "sage",
 }
+_LEFT_ALONE = {"flex", "sage_varlen"}  # They differ from SDPA, and what they call is split.
 _ORIGINALS: dict[str, Callable[..., Tensor]] = {}
 
 
@@ -64,7 +64,7 @@ def _attend(*tokens_first: Tensor, backend: str, **options: Any) -> Tensor | Non
     kernel: Kernel | str | None = _KERNELS.get(backend)
     if options.get("attn_mask") is not None:
         kernel = None
-    elif not (kernel or trains or options.get("dropout_p") or backend == "flex"):
+    elif not (kernel or trains or options.get("dropout_p")):
         kernel = _forward_of(backend)
     out = _attend_by_rule(q, k, v, **options, kernel=kernel)
     return None if out is NotImplemented else out.transpose(1, 2)
@@ -74,11 +74,11 @@ _attend_by_rule = as_operator(attend)
 
 
 def _routed(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-    is_followed = name in _KERNELS or name == "flex"  # The function that it calls is split.
+    is_followed = name in _KERNELS  # The function that it calls is split.
 
     @wraps(function)
     def backend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not any([isinstance(x, Sharded) for x in (query, key, value)]):
+        if name in _LEFT_ALONE or not any([isinstance(x, Sharded) for x in (query, key, value)]):
             return function(query, key, value, *args, **kwargs)
         options = {name: kwargs[name] for name in _OF_SDPA if name in kwargs}
         mask = options.get("attn_mask")
@@ -86,7 +86,7 @@ def _routed(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]
             options["attn_mask"] = mask[:, None, None]
         others = [x for name, x in kwargs.items() if name not in _OF_SDPA and x is not None]
         is_usual = not (args or others) and (mask is None or isinstance(mask, Tensor))
-        if is_usual and not (mask is not None and name in _KERNELS):
+        if is_usual and not (mask is not None and is_followed):
             out = _attend(query, key, value, backend=name, **options)
             if out is not None:
                 return out

@@ -28,8 +28,11 @@ def blocks_of(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
 
     What such a stack gives is gathered, since the main blocks may each need all of it.
     """
-    stacks = list(stacks_in(model)) or [[x for x in map(unwrap, model.children()) if _is_block(x)]]
-    weights = [sum(p.numel() for block in stack for p in block.parameters()) for stack in stacks]
+    stacks = list(stacks_in(model))
+    loose = [x for x in map(unwrap, model.children()) if _is_block(x) and not any(stacks_in(x))]
+    if not stacks or _weight(loose) > 3 * sum(map(_weight, stacks)):  # as beside a list of heads
+        stacks.append(loose)
+    weights = list(map(_weight, stacks))
     ends = [stack[-1] for stack, n in zip(stacks, weights, strict=True) if 3 * n < max(weights)]
     blocks = [block for stack in stacks for block in stack]
     inner = [x for block in blocks if any(stacks_in(block)) for x in blocks_of(block)[0]]
@@ -75,6 +78,10 @@ def row_unit(rows: int, ranks: int) -> int:
     while unit < _COARSEST_ROWS and rows % (2 * unit) == 0 and 2 * unit * ranks * 2 <= rows:
         unit *= 2
     return unit
+
+
+def _weight(blocks: list[nn.Module]) -> int:
+    return sum(p.numel() for block in blocks for p in block.parameters())
 
 
 def _is_block(module: nn.Module) -> bool:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from seqweave.integrations.common import Split
 from seqweave.integrations.installed import is_a, split_of, unwrap
 from seqweave.integrations.notices import Notices
+from seqweave.integrations.patching import Patch
 from seqweave.sharded.meter import Meter, is_metering
-from seqweave.torch_private import is_compiled, tree_leaves
+from seqweave.torch_private import is_compiled, is_compiled_function, tree_leaves
 
 MOST_WHOLE = 0.1  # of the work
 LEAST_WORK = 1e9  # operations that run whole. Fewer take no time worth a warning.
@@ -90,7 +91,11 @@ def _metered(split: Split) -> Iterator[Meter]:
 def _minds_counting(module: nn.Module) -> bool:
     """It would compile twice, or leave a fast path that gives padding other outputs."""
     nests = isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
-    return is_compiled(module) or (nests and not module.training)
+    forward = module.forward
+    has_graph = is_compiled(module) or any(
+        map(is_compiled_function, (forward, Patch.beneath(forward)))
+    )
+    return has_graph or (nests and not module.training)
 
 
 class Audit:

@@ -84,9 +84,10 @@ def attend(
             out = step(_heads_first, q, k, v, attn_mask, None, given)
         else:
             arguments = q, k, v, attn_mask, 0.0, is_causal
-            out = step(
-                F.scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa
-            )
+            with on_own_rows(0):
+                out = step(
+                    F.scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa
+                )
         if attn_mask is not None and attn_mask.requires_grad and out.numel() == 0:
             out = out + attn_mask.sum().to(out.dtype)  # Else this rank would skip its backward.
         note_attention(query, shapes[1][-2])

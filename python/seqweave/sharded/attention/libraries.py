@@ -3,19 +3,22 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from seqweave.attention.kernel_choice import installed_kernel
 from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.libraries import SageAttention
-from seqweave.compiling import in_graph, only_inlined
+from seqweave.compiling import between_graphs, in_graph, only_inlined
 from seqweave.sharded.attention.documents import attend_batch, attend_documents
+from seqweave.sharded.attention.log_sums import on_demand
 from seqweave.sharded.fallback import on_whole_tensors
+from seqweave.sharded.meter import on_own_rows
 from seqweave.sharded.proxy import Proxy, Sharded
 
 _FLASH = [
@@ -47,6 +50,7 @@ class _Function(NamedTuple):
 
 
 _FUNCTIONS: list[_Function] = []
+_GIVES_PAIR: list[bool | None] = []  # of each: the output, and the log-sum-exp
 
 
 @cache
@@ -63,14 +67,15 @@ def _route(function: Any, kernel: str) -> None:
     """The function itself changes, since models have imported it and stored it in many places."""
     if not isinstance(function, FunctionType) or function.__closure__:
         return
-    signature = inspect.signature(function)
-    is_routed = any(function is known.original for known in _FUNCTIONS)
-    # Before it had that argument, nothing shows whether it returns a tensor or a pair.
-    if is_routed or (kernel == "flash3" and "return_attn_probs" not in signature.parameters):
+    if any(function is known.original for known in _FUNCTIONS):
         return
+    signature = inspect.signature(function)
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     _FUNCTIONS.append(_Function(original, signature, kernel))
+    # Releases of FlashAttention 3 without that argument differ, and only a call tells how.
+    is_unknown = kernel == "flash3" and not {"qkv", "return_attn_probs"} & {*signature.parameters}
+    _GIVES_PAIR.append(None if is_unknown else kernel == "flash4")
     function.__kwdefaults__ = {"_to": (_routed, original, len(_FUNCTIONS) - 1)}
     function.__code__, function.__defaults__ = _redirected.__code__, None
     vars(function)["__wrapped__"] = original
@@ -85,8 +90,25 @@ def _redirected(*args: Any, _to: Any, **kwargs: Any) -> Any:
 def _routed(original: Any, number: int, args: Any, kwargs: Any) -> Any:
     if not any([isinstance(x, Proxy) for x in (*args, *kwargs.values())]):
         return original(*args, **kwargs)
+    if _GIVES_PAIR[number] is None:
+        _try_one_token(number, args, kwargs)
     out = _split(number, *args, **kwargs)
     return on_whole_tensors(original, args, kwargs) if out is None else out
+
+
+@between_graphs
+def _try_one_token(number: int, args: Any, kwargs: Any) -> None:
+    function = _FUNCTIONS[number]
+    given = function.signature.bind(*args, **kwargs).arguments
+    q, trial = given["q"], dict[str, Any]()
+    token = torch.zeros(*[1] * (q.ndim - 1), q.shape[-1], dtype=q.dtype, device=q.device)
+    edges = torch.arange(2, dtype=torch.int32, device=q.device)
+    values = {"q": token, "k": token, "v": token, "cu_seqlens": edges, "max_seqlen": 1}
+    for name, parameter in function.signature.parameters.items():
+        if parameter.default is parameter.empty:
+            trial[name] = values.get(name.removesuffix("_q").removesuffix("_k"))
+    with on_own_rows(0):
+        _GIVES_PAIR[number] = isinstance(function.original(**trial), tuple)
 
 
 @in_graph
@@ -126,7 +148,14 @@ def _split(number: int, *args: Any, **kwargs: Any) -> Any:
     if out is NotImplemented:
         return None
     out = out.transpose(1, 2) if is_heads_first else out.contiguous()
-    return (out, None) if function.kernel == "flash4" else out
+    if not _GIVES_PAIR[number]:
+        return out
+    if function.kernel == "flash4" and not any(x.requires_grad for x in (q, k, v)):
+        return out, None
+    if not isinstance(out, Sharded):
+        return None
+    unsplit = partial(on_whole_tensors, function.original, args, kwargs)
+    return out, on_demand(out[..., 0].mT.detach(), lambda: unsplit()[1])
 
 
 def _unpacked(given: dict[str, Any]) -> tuple[Tensor, ...]:
@@ -142,9 +171,10 @@ def _unpacked(given: dict[str, Any]) -> tuple[Tensor, ...]:
 def _kernel(function: _Function, given: dict[str, Any]) -> Kernel | None:
     if function.kernel != "sage":
         return installed_kernel(function.kernel)
-    name = function.original.__name__.removesuffix("_varlen")
-    own = tuple((key, given.pop(key)) for key in sorted(_SAGES_OWN & given.keys()))
-    return _sage(name, own if name == function.original.__name__ else ())
+    name = function.original.__name__
+    if name == "sageattn_varlen":  # The same kernel for one document; version 1 has no other.
+        name = _SAGE[2] if hasattr(import_module("sageattention"), _SAGE[2]) else _SAGE[0]
+    return _sage(name, tuple((key, given.pop(key)) for key in sorted(_SAGES_OWN & given.keys())))
 
 
 @cache  # Compiled graphs hold only its id.

@@ -1,9 +1,8 @@
 """Rules for torch's own attention functions."""
 
-from collections.abc import Callable
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,13 @@ from seqweave.attention.flex.traced import Template
 from seqweave.sharded import recipes
 from seqweave.sharded.attention.documents import attend_documents
 from seqweave.sharded.attention.exchange import attend
+from seqweave.sharded.attention.log_sums import on_demand
 from seqweave.sharded.fallback import gathering
-from seqweave.sharded.history import linked, local, rows_of
-from seqweave.sharded.proxy import Proxy, Sharded
-from seqweave.sharded.tensor import placed, rule, whole
-from seqweave.tensors import at_least_fp32
-from seqweave.torch_private import is_fake_at_rest, is_tracing, schemas_of, torch_function_again
+from seqweave.sharded.history import local
+from seqweave.sharded.names import caller_named
+from seqweave.sharded.proxy import Sharded
+from seqweave.sharded.tensor import rule, whole
+from seqweave.torch_private import is_tracing, schemas_of
 
 
 def _body_of(function: Any) -> Any:
@@ -62,8 +62,8 @@ def _flex(
     def on_whole(*qkv: Tensor) -> Any:
         return func(*qkv, score_mod, mask, scale, options, of_score, of_mask)
 
-    on_whole.__name__, on_whole.__module__ = "flex_attention", "torch"  # as the report shows it
-    unsplit, trains = partial(gathering, on_whole, q, k, v), torch.is_grad_enabled()
+    unsplit = partial(gathering, caller_named("torch", "flex_attention"), on_whole, q, k, v)
+    trains = torch.is_grad_enabled()
     is_learned = trains and any(getattr(x, "requires_grad", False) for x in captured)
     is_known = all(isinstance(x, Tensor | int | torch.SymInt) for x in captured)
     # With gradients on, a GPU writes the log-sum-exp whether it is asked for or not.
@@ -78,7 +78,7 @@ def _flex(
     out = attend(q, k, v, scale=scale, enable_gqa=True, knows_places=True, kernel=kernel)
     if out is NotImplemented:
         return unsplit()
-    return out, _on_demand(out[..., 0], lambda: unsplit()[1]), local(q).new_empty(0)
+    return out, on_demand(out[..., 0], lambda: unsplit()[1]), local(q).new_empty(0)
 
 
 @rule("torch._ops.torch_attn._varlen_attn torch._ops.torch_attn._varlen_attn.default")
@@ -95,44 +95,5 @@ def _variable_lengths(func: Any, *args: Any, **kwargs: Any) -> Any:
     out = attend_documents(q, k, v, rows, keys, window=window, **options)  # type: ignore[arg-type]
     if not isinstance(out, Sharded):
         return NotImplemented
-    lse = _on_demand(out[..., 0].mT.detach(), lambda: gathering(func, *args, **kwargs)[1])
+    lse = on_demand(out[..., 0].mT.detach(), lambda: gathering(func, *args, **kwargs)[1])
     return out, lse, torch.zeros(2, dtype=torch.uint64, device=q.device)
-
-
-def _on_demand(like: Any, compute: Callable[[], Tensor]) -> Tensor:
-    """A log-sum-exp, which these operators always give and few models read."""
-    rows = _Unknown.apply(local(like))
-    result: Any = placed(rows, like.cut)
-    result.doubt = _Demand(compute, torch.is_grad_enabled())
-    return result
-
-
-class _Demand(NamedTuple):
-    """It takes the place of a Doubt."""
-
-    compute: Callable[[], Tensor]
-    trains: bool
-
-    def settle(self, x: Proxy) -> None:
-        if is_fake_at_rest(x.rows):
-            return
-        x.doubt = None
-        assert x.form.cut is not None
-        with torch.set_grad_enabled(self.trains), torch_function_again():
-            x.rows = rows_of(self.compute(), x.form.cut).to(x.dtype).contiguous()
-            linked(x)
-
-
-class _Unknown(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, like: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return like.new_empty(like.shape, dtype=at_least_fp32(like.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> None:
-        if grad is not None:
-            raise ValueError(
-                "attention's log-sum-exp went straight into a Function, which seqweave cannot "
-                "follow. Pass a clone"
-            )
