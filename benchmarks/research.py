@@ -49,8 +49,10 @@ def measure(
             for step in *steps.values(), steps["2"]:
                 step()
             times = interleave(steps, group, device, 3)
+            # The profiler misses a buffer that one of gloo's threads happens to free.
             peaks = {
-                x: largest(peak_bytes(step, device), group, device) for x, step in steps.items()
+                x: largest(min(peak_bytes(step, device) for _ in range(3)), group, device)
+                for x, step in steps.items()
             }
             targets.append(
                 Target(f"{name}, {mode}: time", times["2"].median / times["1"].median, 0.6)

@@ -138,6 +138,7 @@ class SelfForcing(_Stack):
     def __init__(self, width: int, tokens: int, batch: int = 1) -> None:
         super().__init__(_FrameBlock, width, tokens // FRAMES * FRAMES, batch)
         self.attend = flex_attention
+        self.mask: Any = None  # made in the first forward, as the published model's is
 
     def inputs(self) -> tuple[Any, ...]:
         return tuple(self.normal(self.tokens, FRAMES))
@@ -149,9 +150,10 @@ class SelfForcing(_Stack):
         def sees(sample: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
             return key < ends[row]
 
-        mask = create_block_mask(sees, None, None, length, length, "cpu")
+        if self.mask is None:
+            self.mask = create_block_mask(sees, None, None, length, length, "cpu")
         for block in self.blocks:
-            x = block(x, scales, mask, self.attend)
+            x = block(x, scales, self.mask, self.attend)
         return x
 
 

@@ -5,6 +5,7 @@ plays a rank of 8 with no link, beside torch's compiled FlexAttention.
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -49,13 +50,15 @@ def gathering_keys(
 def on_ranks(
     group: dist.ProcessGroup, device: torch.device, case: Case, name: str, direction: str
 ) -> dict[str, float]:
-    """In times an even share of one process's attention."""
+    """In times an even share of one process's fastest attention."""
     rank, ranks = group.rank(), group.size()
     work = Workload(case, direction, rank, ranks, device)
     seen = MASKS[name](case.tokens // BLOCK, case.heads)
     alone = partial(sw.attention, group=None, block_mask=block_mask(seen))
-    compute = work.step(alone, work.tensors(case.tokens, case.heads, case.kv_heads, seed=0))
-    compute()
+    tensors = work.tensors(case.tokens, case.heads, case.kv_heads, seed=0)
+    forms = {str(n): work.step(partial(alone, chunks=n), tensors) for n in (1, 2, case.heads)}
+    times = interleave(forms, group, device, 2)  # Fewer heads at a time may suit the caches.
+    compute = forms[min(times, key=lambda name: times[name].median)]
     shape_link(work, compute, 1 / ranks, group)
     work.options = {"block_mask": block_mask(seen)}
     with fresh_group() as own:
@@ -97,6 +100,7 @@ def planned() -> Iterator[Target]:
     for name, make in MASKS.items():
         seen = make(LONG.tokens // BLOCK, LONG.heads)
         for ranks in 8, 64:
+            gc.collect()  # Or else a full collection of torch's objects may fall into the timing.
             (problem, reading), start = problem_of(seen, ranks), time.perf_counter()
             work = make_plan(problem, chosen(problem, True), 0, Native()).work
             label = f"{name}, {seen.float().mean():.0%} dense, on {ranks} ranks"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +30,21 @@ class SparsePattern(Pattern):
         return self.area_of((range(self.rows),))
 
     def area_of(self, rows: Rows, head: int | None = None) -> int:
-        areas = self.areas_by_head(rows)
-        return ceil(areas[head] if head is not None and self.heads_differ else areas.mean())
+        is_mean = head is None or not self.heads_differ
+        area = self._area(self._sum_lists[-1 if is_mean else head or 0], rows)
+        return ceil(area / len(self.by_head) if is_mean else area)
 
     def areas_by_head(self, rows: Rows) -> np.ndarray:
-        none = np.zeros(len(self.by_head))
-        blocks = sum((self._up_to(run.stop) - self._up_to(run.start) for run in rows), none)
+        return np.zeros(len(self.by_head)) + self._area(self._sums[:-1].T, rows)
+
+    def _area(self, before: Any, rows: Rows) -> Any:
+        """`before` has the blocks before each row of blocks, as numbers or as arrays."""
+        height, blocks = self.block[0], 0
+        for run in rows:
+            for sign, row in (1, run.stop), (-1, run.start):
+                at = min(row // height, len(before) - 2)
+                within = (before[at + 1] - before[at]) * (row - at * height)
+                blocks = blocks + sign * (before[at] * height + within)
         return blocks * (self.block[1] / self.samples)
 
     def area_between(self, rows: range, keys: range) -> int:
@@ -48,15 +58,15 @@ class SparsePattern(Pattern):
         bounds = np.minimum(edges, self.keys).tolist()
         return list(map(range, bounds[::2], bounds[1::2]))
 
-    def _up_to(self, row: int) -> np.ndarray:
-        """By head, the blocks that each earlier row reads, added up."""
-        height = self.block[0]
-        block = min(row // height, len(self._before) - 1)
-        return self._before[block] * height + self.by_head[:, block] * (row - block * height)
+    @cached_property
+    def _sums(self) -> np.ndarray:
+        """For each head, and last for all of them, the blocks before each row of blocks."""
+        counts = np.vstack([self.by_head, self.by_head.sum(0)])
+        return np.pad(counts.cumsum(1), ((0, 0), (1, 0)))
 
     @cached_property
-    def _before(self) -> np.ndarray:
-        return (self.by_head.cumsum(1) - self.by_head).T
+    def _sum_lists(self) -> list[list[int]]:
+        return list(self._sums.tolist())
 
 
 def _covered(run: range, size: int) -> tuple[slice, np.ndarray]:

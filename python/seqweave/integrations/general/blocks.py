@@ -1,5 +1,6 @@
 """Finds a model's blocks, and the tensor and dimension that most likely hold a block's tokens."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,8 +31,10 @@ def blocks_of(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     """
     stacks = list(stacks_in(model))
     loose = [x for x in map(unwrap, model.children()) if _is_block(x) and not any(stacks_in(x))]
-    if not stacks or _weight(loose) > 3 * sum(map(_weight, stacks)):  # as beside a list of heads
-        stacks.append(loose)
+    kinds = Counter(map(type, loose))
+    repeated = [x for x in loose if kinds[type(x)] > 1]
+    if not stacks or _weight(repeated) > 3 * sum(map(_weight, stacks)):  # as beside a few heads
+        stacks.append(repeated if stacks else loose)
     weights = list(map(_weight, stacks))
     ends = [stack[-1] for stack, n in zip(stacks, weights, strict=True) if 3 * n < max(weights)]
     blocks = [block for stack in stacks for block in stack]
