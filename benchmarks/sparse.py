@@ -103,8 +103,8 @@ def planned() -> Iterator[Target]:
             gc.collect()  # Or else a full collection of torch's objects may fall into the timing.
             (problem, reading), start = problem_of(seen, ranks), time.perf_counter()
             work = make_plan(problem, chosen(problem, True), 0, Native()).work
-            label = f"{name}, {seen.float().mean():.0%} dense, on {ranks} ranks"
             planning = (time.perf_counter() - start) * 1e3
+            label = f"{name}, {seen.float().mean():.0%} dense, on {ranks} ranks"
             yield Target(f"{label}: ms to plan, after {reading * 1e3:.0f} to read", planning, 50)
             area = problem.pattern.area_of
             loads = [sum(area(c.rows, head) for c in chunks for head in c.heads) for chunks in work]
