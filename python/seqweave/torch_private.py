@@ -61,6 +61,7 @@ uncompiled = torch._disable_dynamo  # The public one imports the compiler.
 under_functorch = torch._C._are_functorch_transforms_active
 torch_function_again = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 compiler_at_work = torch._C._dynamo.eval_frame.get_eval_frame_callback  # or else None
+tell_compiler = torch._check  # that a condition on sizes holds
 copy_each = torch._foreach_copy_
 flatten_dense = torch._utils._flatten_dense_tensors
 unflatten_dense = torch._utils._unflatten_dense_tensors

@@ -24,7 +24,12 @@ from seqweave.sharded.history import cut_like, fresh_from_graphs, gathered, loca
 from seqweave.sharded.proxy import Proxy, form_of, wrapped
 from seqweave.sharded.ranks import BY_KEY, Cut
 from seqweave.sharded.runs import EVERY, Runs
-from seqweave.torch_private import DisableTorchFunctionSubclass, in_function_forward, is_tracing
+from seqweave.torch_private import (
+    DisableTorchFunctionSubclass,
+    in_function_forward,
+    is_tracing,
+    tell_compiler,
+)
 
 _UNITS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 _memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()  # by storage
@@ -116,7 +121,7 @@ def _unflatten(inner: dict[str, Tensor], spec: _Spec, shape: Any, strides: Any) 
     if is_tracing() or type(x.rows) is not Tensor:
         for dim, (length, stored) in enumerate(zip(shape, x.rows.shape, strict=True)):
             if dim != spec.dim:  # The compiler gives each its own symbol, and may fix only one.
-                torch._check(stored == length)
+                tell_compiler(stored == length)
         memory_of(x).graph_input = ALIASED if spec.is_aliased else ALONE
         return x
     # The compiler gives a view and its base as two tensors that know nothing of each other.
