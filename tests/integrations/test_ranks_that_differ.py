@@ -288,6 +288,42 @@ def test_attributes_are_compared_unless_the_forward_sets_them(ranks):
     ranks(2).run(_attributes)
 
 
+class Switched(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.shift, self.gated, self.mode, self.limit, self.axes = 1, False, "tanh", None, (1,)
+        self.rank, self.path, self.calls = 0, "", 1000
+
+    @property
+    def activation(self):
+        return getattr(torch, self.mode)
+
+    def limited(self, x):
+        return x if self.limit is None else x.clamp(max=self.limit)
+
+    def forward(self, x):
+        self.calls += 1 + self.rank
+        x = self.limited(self.activation(super().forward(x))).roll(self.shift, self.axes)
+        return x * x.sigmoid() if self.gated else x
+
+
+def _switches(group):
+    changes = {"shift": 2, "gated": True, "mode": "sin", "limit": 0, "axes": (2,)}
+    for name, value in changes.items():
+        model, reference = pair(group, Model(block=Switched))
+        model.blocks[0].rank, model.blocks[0].path = group.rank(), f"copy-{group.rank()}"
+
+        def change(model, name=name, value=value):
+            setattr(model.blocks[1], name, value)
+
+        match = f"1 attributes, such as blocks.1.{name}"
+        assert_refused_until_all_have(change, group, model, reference, call, match)
+
+
+def test_integers_and_texts_are_compared_if_a_forward_reads_them(ranks):
+    ranks(2).run(_switches)
+
+
 def _generate_with_other_weights(group):
     def generate(model):
         options = {"return_dict_in_generate": True, "output_logits": True, "use_cache": True}

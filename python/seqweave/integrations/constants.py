@@ -1,6 +1,9 @@
-"""Scales and tables that a model keeps in plain attributes, which ranks must share as weights."""
+"""Scales, switches and tables that a model keeps in plain attributes, which ranks must share as weights."""
 
+import inspect
 from collections.abc import Collection, Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType, NoneType
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,11 +13,16 @@ from seqweave.torch_private import writes_to
 
 Values = dict[tuple[int, str], Any]  # by the id of the object that holds it, and its name
 
+PLAIN_VALUES = frozenset({float, int, bool, str, NoneType})
+# Ranks compare the first with the other settings, and rightly differ in the rest.
+_NOT_COMPARED = "training", "rank", "device"
+
 
 class Constants:
     """Those that a layer or its processor came with, and that no forward has changed since.
 
-    The others, such as a loss or a timing, may rightly be each rank's own. So may integers.
+    The others, such as a loss or a timing, may rightly be each rank's own. So may an integer or a
+    text that no forward reads, such as a count of steps or a path.
     """
 
     def __init__(self) -> None:
@@ -27,13 +35,14 @@ class Constants:
         tables |= {id(x): getattr(x, "__dict__", {}) for x in processors}
         if tables.keys() != self._tables.keys():
             kept = set(self._places)
+            read = frozenset().union(*map(_names_read, {*map(type, [*modules, *processors])}))
             self._places = [
                 (holder, name)
                 for holder, table in tables.items()
                 for name, x in table.items()
                 if (holder not in self._tables or (holder, name) in kept)
                 and not name.startswith("_")
-                and _is_constant(x)
+                and (_is_constant(x) or (name in read and _is_switch(name, x)))
             ]
         self._tables = tables
         return self.again()
@@ -48,7 +57,7 @@ class Constants:
 
 def stamps(values: Values) -> Values:
     """Equal before and after a forward for those that it has left alone."""
-    return {place: x if type(x) is float else _stamp(x) for place, x in values.items()}
+    return {place: x if type(x) in PLAIN_VALUES else _stamp(x) for place, x in values.items()}
 
 
 def names_of(places: Collection[tuple[int, str]], model: nn.Module) -> dict[tuple[int, str], str]:
@@ -66,12 +75,41 @@ def _holders(model: nn.Module) -> Iterator[tuple[int, str]]:
 def _stamp(x: Any) -> object:
     if isinstance(x, Tensor):
         return id(x), writes_to(x)
-    return (
-        [*map(_stamp, x)] if isinstance(x, list | tuple) else x if isinstance(x, float) else id(x)
-    )
+    if isinstance(x, list | tuple):
+        return [*map(_stamp, x)]
+    return x if isinstance(x, float | int | str) else id(x)
 
 
 def _is_constant(x: Any) -> bool:
     if type(x) in (list, tuple):
         return bool(x) and all(type(item) is float for item in x)
     return isinstance(x, (float, *GENERATORS)) or (type(x) is Tensor and not x.requires_grad)
+
+
+def _is_switch(name: str, x: Any) -> bool:
+    items = x if type(x) in (list, tuple) else [x]
+    return {*map(type, items)} <= PLAIN_VALUES and {*name.split("_")}.isdisjoint(_NOT_COMPARED)
+
+
+@lru_cache(maxsize=1024)
+def _names_read(kind: type) -> frozenset[str]:
+    """By a call of such an object, in the methods and properties that its class has."""
+    tables = [vars(base) for base in kind.__mro__ if base not in nn.Module.__mro__]
+    names: set[str] = set()
+    new = {"forward", "__call__"}
+    while new:
+        names |= new
+        members = (table[name] for table in tables for name in new & table.keys())
+        methods = (x.fget if isinstance(x, property) else x for x in members)
+        functions = (inspect.unwrap(x) for x in methods if isinstance(x, FunctionType))
+        codes = (x.__code__ for x in functions if isinstance(x, FunctionType))
+        new = {name for code in codes for name in names_in(code)} - names
+    return frozenset(names)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The attributes and globals that it, or a function inside it, names."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)

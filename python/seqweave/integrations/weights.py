@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from seqweave.collectives import broadcast
 from seqweave.compiling import between_graphs
-from seqweave.integrations.constants import Constants, names_of, stamps
+from seqweave.integrations.constants import PLAIN_VALUES, Constants, names_of, stamps
 from seqweave.integrations.fingerprint import GENERATORS, fingerprints, number_of
 from seqweave.integrations.samples import WHOLE, Samples, is_sampled_in_place, sample, total
 from seqweave.integrations.settings import Survey
@@ -69,7 +69,7 @@ class Weights:
         tables = chain(map(own_parameters, modules), map(own_buffers, modules))
         tensors = [x for x in chain.from_iterable(map(dict.values, tables)) if x is not None]
         tensors += [x for x in constants.values() if type(x) is Tensor]
-        number = number_of([x if type(x) is float else _text(x) for x in constants.values()])
+        number = number_of([x if type(x) in PLAIN_VALUES else _text(x) for x in constants.values()])
         has_stand_ins = _has_stand_ins(modules)
         dense = [] if has_stand_ins else list(self._at_hand(tensors))
         large = {(id(x), writes_to(x)): x for x in dense if x.numel() > WHOLE}
@@ -131,7 +131,8 @@ class Weights:
                     f"{operation}: ranks 0 and {rank} disagree on {len(names)} "
                     f"{'weights' if names[0] in weights else kind}, such as {names[0]}. Load and "
                     "change them alike on every rank, seed the ranks alike before new ones are "
-                    "made, and average the gradients before a step, as DDP does"
+                    "made, and average the gradients before a step, as DDP does. An attribute "
+                    "that is meant to be each rank's own needs a leading underscore"
                 )
 
     def _common_constants(self, model: nn.Module, modules: list[nn.Module]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqweave.integrations.constants import names_in
 from seqweave.integrations.fingerprint import GENERATORS, fingerprints, number_of
 from seqweave.integrations.samples import Samples
 from seqweave.torch_private import (
@@ -159,7 +160,7 @@ class Reachable:
             self._code.append((function.__code__.co_filename, function.__code__.co_firstlineno))
         found = [function.__defaults__, function.__kwdefaults__, vars(function)]
         found += self._watch(partial(gc.get_referents, *cells))
-        names = sorted(set(_names_in(function.__code__)))
+        names = sorted(set(names_in(function.__code__)))
         found += self._watch(partial(_look_up, function.__globals__, names))
         # It may name them as attributes of a module, which it may import as it runs.
         modules = [*filter(_is_module, found), *filter(_is_module, map(sys.modules.get, names))]
@@ -207,13 +208,6 @@ def _counts(tensors: list[Tensor]) -> list[int]:
 
 def _look_up(table: dict[str, Any], names: list[str]) -> list[Any]:
     return list(map(table.get, names))
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _attributes(x: object) -> dict[str, Any]:
