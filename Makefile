@@ -6,12 +6,16 @@ DIFFSYNTH ?= diffsynth==2.1.12 torch==2.14.1 torchvision==0.29.1
 SCAN_KERNELS ?= einops fla-core==0.6.2 mamba-ssm==2.3.2.post1
 QUANTIZERS ?= bitsandbytes==0.51.0 optimum-quanto==0.2.7 torchao==0.18.0
 NEWEST_VENV ?= .venv-newest
+OLDEST_VENV ?= .venv-oldest
+# What leans most on torch's insides.
+BY_RELEASE := tests/sharded tests/*/test_*_compile.py tests/integrations/test_exactness.py \
+	tests/integrations/test_compiled_blocks.py tests/test_package.py -k "not model_libraries"
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 IN_PLACE := PYTHONPATH="$(CURDIR)/python:$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest test-scan-kernels test-quantized lint bench profile gpu-check
+.PHONY: demo setup test test-install test-diffsynth test-stand-in test-newest test-oldest test-scan-kernels test-quantized lint bench profile gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -45,19 +49,22 @@ test-stand-in: $(DIFFSYNTH_VENV)/.installed
 	$(<D)/bin/python -c "import diffusers, transformers"
 	$(<D)/bin/python tests/stand_in_gpu/run.py -m pytest -m "gpu or stand_in" $(ARGS)
 
-$(NEWEST_VENV)/.installed: tests/requirements-newest.txt pyproject.toml setup.py
+$(NEWEST_VENV)/.installed: tests/requirements-newest.txt
+$(OLDEST_VENV)/.installed: tests/requirements-oldest.txt
+$(NEWEST_VENV)/.installed $(OLDEST_VENV)/.installed: pyproject.toml setup.py
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -r $< expecttest hypothesis peft pytest -e ".[diffusers]"
+	$(@D)/bin/python -m pip install -r $(filter %.txt,$^) expecttest hypothesis peft pytest -e ".[diffusers]"
 	touch $@
 
-# What leans most on torch's insides, on the newest release.
 test-newest: $(NEWEST_VENV)/.installed
 	$(<D)/bin/python -c "import diffusers, expecttest, torchao"
-	$(<D)/bin/python -m pytest tests/sharded tests/*/test_*_compile.py \
-		tests/integrations/test_exactness.py tests/integrations/test_compiled_blocks.py \
-		tests/test_package.py -k "not model_libraries" $(ARGS)
+	$(<D)/bin/python -m pytest $(BY_RELEASE) $(ARGS)
 	$(<D)/bin/python tests/stand_in_gpu/run.py -m pytest -m stand_in \
 		tests/stand_in_gpu/test_communicator.py -k "priority or own_gpu"
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(<D)/bin/python -c "import diffusers, expecttest"
+	$(<D)/bin/python -m pytest $(BY_RELEASE) $(ARGS)
 
 # Kept apart, since transformers would import them. Mamba's Triton source needs no build.
 $(VENV)/scan-kernels/.installed: Makefile $(READY)

@@ -103,5 +103,7 @@ def test_the_model_libraries_still_have_each_private_attribute():
                 text = path.read_text(errors="replace")
                 missing = {name for name in missing if name not in text}
     missing -= {"_checkpoint_internal", "_checkpoint_internal_hook"}  # from torch 2.16
+    if torch.__version__ < "2.13":
+        missing -= {"_fsdp_param_groups", "_stable_hash_for_caching"}
     compiled = torch.distributed.ProcessGroup, torch.distributed.ProcessGroupGloo, sys
     assert missing - {name for holder in compiled for name in dir(holder)} == set()

@@ -95,6 +95,14 @@ def is_tracing() -> bool:
     return TracingContext.try_get() is not None
 
 
+def detached(x: Tensor) -> Tensor:
+    """Or `x` itself, where torch 2.11's compiler reads what it has traced and takes no operator."""
+    is_at_rest = isinstance(x, FunctionalTensor) and not torch._C._get_dispatch_mode(
+        torch._C._TorchDispatchModeKey.FUNCTIONAL
+    )
+    return x if is_at_rest else x.detach()
+
+
 def is_fake_at_rest(x: Tensor) -> bool:
     """Whether the compiler is looking at a fake tensor between two operators."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)

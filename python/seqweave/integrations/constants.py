@@ -1,4 +1,4 @@
-"""Scales, switches and tables that a model keeps in plain attributes, which ranks must share as weights."""
+"""Scales, switches and tables in a model's plain attributes, which ranks must share as weights."""
 
 import inspect
 from collections.abc import Collection, Iterator

@@ -16,6 +16,7 @@ from seqweave.torch_private import (
     DisableTorchFunctionSubclass,
     base_of,
     break_graph,
+    detached,
     in_function_forward,
     is_below_autograd,
     node_of,
@@ -35,7 +36,7 @@ class Memory:
     def __init__(self, root: Proxy) -> None:
         self.form, self.users, self.writes = root.form, [weakref.ref(root)], 0
         self.graph_input: str | None = None  # ALONE or ALIASED, while a graph is traced
-        self.rows = root.rows.detach() if root.rows.requires_grad else root.rows
+        self.rows = detached(root.rows) if root.rows.requires_grad else root.rows
 
 
 def memory_of(x: Proxy) -> Memory:

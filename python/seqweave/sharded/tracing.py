@@ -26,6 +26,7 @@ from seqweave.sharded.ranks import BY_KEY, Cut
 from seqweave.sharded.runs import EVERY, Runs
 from seqweave.torch_private import (
     DisableTorchFunctionSubclass,
+    detached,
     in_function_forward,
     is_tracing,
     tell_compiler,
@@ -76,7 +77,7 @@ def _stored(x: Proxy) -> Tensor:
     if not rows.requires_grad:
         return rows
     if vars(x).get("detached", (None,))[0] is not rows:
-        vars(x)["detached"] = rows, rows.detach()
+        vars(x)["detached"] = rows, detached(rows)
     return vars(x)["detached"][1]
 
 
