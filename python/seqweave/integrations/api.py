@@ -28,6 +28,7 @@ def parallelize(
     check: bool = True,
     plan: Plan | None = None,
     keep_attention: bool = True,
+    skip_padding: bool = True,
 ) -> Model:
     """Split `model`'s sequence over `group`, in place, and return `model`.
 
@@ -47,6 +48,8 @@ def parallelize(
         plan: hints on where to cut the tokens. No model needs one.
         keep_attention: a checkpointed layer also keeps its attention's output, so that attention
             runs once. False halves what each layer keeps, and runs attention again in backward.
+        skip_padding: a language model leaves out the padding that has no label. With False it runs
+            every token, for a caller that reads the padding's own outputs.
     """
     for library in TESTED:
         warn_if_untested(library)
@@ -62,6 +65,7 @@ def parallelize(
         wire_dtype=wire_dtype,
         check=check,
         keep_attention=keep_attention,
+        skip_padding=skip_padding,
     )
     apply(inner, split, _installer(inner, plan, mesh))
     return model

@@ -65,6 +65,7 @@ class Split:
         wire_dtype: torch.dtype | None = None,
         check: bool = True,
         keep_attention: bool = True,
+        skip_padding: bool = True,
     ) -> None:
         route_libraries()
         self.group = group
@@ -74,7 +75,7 @@ class Split:
             "chunks": chunks,
             "wire_dtype": wire_dtype,
         }
-        self.check, self.keep_attention = check, keep_attention
+        self.check, self.keep_attention, self.skip_padding = check, keep_attention, skip_padding
         self.ranks = SequenceGroup(group, check, self.options)
         self._weights: WeakKeyDictionary[nn.Module, Weights] = WeakKeyDictionary()
         self._surveys: dict[int, Survey] = {}
@@ -82,10 +83,15 @@ class Split:
         self._undo: list[Callable[[], object]] = []
         self._weight_hooks = WeightHooks()
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As `parallelize` was given them."""
+        switches = "check", "keep_attention", "skip_padding"
+        return self.options | {name: getattr(self, name) for name in switches}
+
     def like(self, group: ProcessGroup, **options: Any) -> "Split":
         """A new one with these settings, but for `options`."""
-        settings: dict[str, Any] = {"check": self.check, "keep_attention": self.keep_attention}
-        return Split(group, **self.options | settings | options)
+        return Split(group, **self.keywords | options)
 
     def branch(self, **options: Any) -> "Split":
         """A Split like this but for `options`. It can be undone alone, and is undone with this."""
@@ -220,7 +226,7 @@ class Split:
         of which those that are still on the device are read after that wait.
         """
         modes = {"grad mode": torch.is_grad_enabled(), "autocast": _autocast_dtypes()}
-        modes["keep_attention"] = self.keep_attention
+        modes |= {"keep_attention": self.keep_attention, "skip_padding": self.skip_padding}
         try:
             fields = fingerprints({**modes, **self.options, **inputs})
         except (RuntimeError, TypeError) as failure:

@@ -210,13 +210,14 @@ def _ways_to_call(group):
 
     ours, theirs = (one(ids, mask, output_hidden_states=True) for one in (model, reference))
     assert len(ours.hidden_states) == 3
+    real = mask[..., None]
     for a, b in zip(ours.hidden_states, theirs.hidden_states, strict=True):
-        assert_close(a, b)
+        assert_close(a, b * real)
     (logits,) = model(ids, mask, return_dict=False)
-    assert_close(logits, theirs.logits)
+    assert_close(logits, theirs.logits * real)
     (loss,) = model(**inputs, return_dict=False)
     assert_close(loss, reference(**inputs).loss)
-    assert_close(model.model(ids, mask).last_hidden_state, theirs.hidden_states[-1])
+    assert_close(model.model(ids, mask).last_hidden_state, theirs.hidden_states[-1] * real)
 
     options = {"attention_mask": mask[:1], "max_new_tokens": 3, "use_cache": False}
     assert torch.equal(model.generate(ids[:1], **options), reference.generate(ids[:1], **options))

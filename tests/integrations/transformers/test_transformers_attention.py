@@ -30,7 +30,6 @@ from seqweave.integrations.transformers import decoder, token_scores  # noqa: E4
 from seqweave.integrations.transformers.layout import TokenLayout  # noqa: E402
 from stand_in_gpu import trusting_rehearsals  # noqa: E402
 
-ORDER = sw.Order((3, 1, 4, 2, 1, 4), (0, 1, 2, 0, 2, 1))  # of 15 tokens
 DOCUMENTS = [2, 12, 1], [5, 4, 6]
 CAPPED = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1}
 _LLAMA4 = {"attention_chunk_size": 4, "floor_scale": 3, "attn_scale": 1.0, "no_rope_layers": [1, 0]}
@@ -47,7 +46,10 @@ _GEMMA4 = {
 
 
 def in_pieces(group):
-    return mock.patch.object(decoder, "choose_layout", return_value=TokenLayout.of(ORDER, group))
+    def choose(split, config, layers, length, documents):
+        return TokenLayout.of(sw.Order((3, 1, 4, 2, 1, length - 11), (0, 1, 2, 0, 2, 1)), group)
+
+    return mock.patch.object(decoder, "choose_layout", choose)
 
 
 def _dense(group, family, changes):

@@ -8,6 +8,7 @@
     Checkpoints  the layers' checkpoints, with a TiledLayer inside each if the shard is long
     Fallback     the general route, for a model that cannot run on plain rows at all
     TokenLayout  which rank holds which tokens of one batch
+    Packing      the tokens of a padded batch that run, as one packed sample
     Generate     generate(), with one random stream for the group, and unsplit if it uses a cache
     Tokens       what one forward's layers must know of the whole batch
     Mask         those Tokens, and which of them a query sees; it travels as the layers' mask
@@ -57,6 +58,7 @@ def install(model: Any, split: Split) -> None:
             Backbone(model, decoder, restore_head)
     elif model is not decoder.module:
         Whole(model, split)
+        decoder.classifier = type(model)
     if _can_run(model):  # Otherwise the first forward rehearses.
         outermost.rehearse()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,9 +31,11 @@ from seqweave.integrations.transformers.inputs import (
     own_inputs,
 )
 from seqweave.integrations.transformers.interfaces import ConfigView, OuterView
-from seqweave.integrations.transformers.layout import Boundaries, TokenLayout, choose_layout
+from seqweave.integrations.transformers.layout import TokenLayout, choose_layout
 from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline, outlines_in
 from seqweave.integrations.transformers.mixers import MixerForward, handing_down
+from seqweave.integrations.transformers.packing import Boundaries, Packing
+from seqweave.integrations.transformers.padding import Read, choose_packing, read_by_classifier
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -70,12 +73,14 @@ class HeadRequest(NamedTuple):
     head_inputs: Inputs | None = None  # Mamba's head does not pass on those that mark documents
     as_sharded: bool = False  # give the last hidden state as a sharded tensor
     on_new_hooks: Callable[[], None] | None = None  # that are added within the forward
+    read: Read = False  # by the head, if it has not chosen a layout itself
 
 
 class Decoder(Forward):
     def __init__(self, module: Any, split: Split) -> None:
         super().__init__(module, split)
         self.request: HeadRequest | None = None
+        self.classifier: type | None = None  # the class of a model round it with no language head
         self.masks = MaskMaker()
         # Gemma 4 would run its last layers on only the last of the tokens that it sees.
         self.trims_tokens = "logits_to_keep" in self.signature.parameters
@@ -98,16 +103,24 @@ class Decoder(Forward):
         self.route.look()
         self.route.choose(1, in_forward=False)
 
-    @uncompiled
-    def layout(self, inputs: Inputs) -> TokenLayout:
+    def layout(self, inputs: Inputs, read: Read) -> TokenLayout:
         """For these inputs, which may be a head's."""
+        return self._layout(inputs, read, torch.compiler.is_compiling())
+
+    @uncompiled
+    def _layout(self, inputs: Inputs, read: Read, is_compiled: bool) -> TokenLayout:
         length, traits = tokens_or_embeddings(inputs).shape[1], self.route.traits
         if traits is not None and isinstance(inputs.get("position_ids"), Tensor):
             check_length("position_ids", inputs["position_ids"], length)
         layers = () if traits is None else traits.layers
-        return choose_layout(
-            self.split, self.module.config, layers, length, lambda: self._read(inputs)[1]
-        )
+        choose = partial(choose_layout, self.split, self.module.config, layers)
+        if self.classifier is not None:
+            read = read or read_by_classifier(self.classifier, self.module.config, inputs)
+        is_free = bool(traits) and not (is_compiled or self.route.border or current.view)
+        if (packing := choose_packing(self.module, self.split, inputs, read, is_free)) is None:
+            return choose(length, lambda: self._read(inputs)[1])
+        layout = choose(packing.total, lambda: packing.documents(self._read(inputs)[1]))
+        return replace(layout, packing=packing)
 
     def call_unsplit(self, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         self.route.fallback.pause()
@@ -171,15 +184,17 @@ class Decoder(Forward):
             return run(inputs, attend_alone, scan_alone, rehearsed=torch.arange(1)[None])
         batch, length = self._check(inputs, request)
         layout = request.keep_split
-        if layout is not None and (passed := sum(layout.sizes)) != length:
-            refuse(self.module, f"it was given {length} tokens for the {passed} passed")
+        if layout is not None and layout.length != length:
+            refuse(self.module, f"it was given {length} tokens for the {layout.length} passed")
+        if layout is not None and layout.packing is not None:
+            self._check_padding(inputs, layout.packing)
         # Models cannot reshape an empty shard, so every rank runs so short a sequence whole.
         if length < self.split.size:
             with seeing(View()):
                 output = run(inputs, attend_alone, scan_alone)
             return as_asked(output, inputs, self.module)
 
-        layout = layout or self.layout(inputs)
+        layout = layout or self.layout(inputs, request.read)
         attend = partial(self.split.attention, sizes=layout.sizes, order=layout.order)
         check = self.split.ranks.has_lone_hooks  # One may ask for rows that no one is sending.
         split_scan = partial(
@@ -228,6 +243,17 @@ class Decoder(Forward):
         return batch, length
 
     @uncompiled
+    def _check_padding(self, inputs: Inputs, packing: Packing) -> None:
+        """A model round the decoder may have made a mask of its own from the caller's."""
+        mask = inputs.get("attention_mask")
+        if (
+            not isinstance(mask, Tensor)
+            or mask.shape != (len(packing.stretches), packing.length)
+            or packing.packed(mask, 1).count_nonzero() != mask.count_nonzero()
+        ):
+            refuse(self.module, "it is not told of the caller's padding: pass skip_padding=False")
+
+    @uncompiled
     def _positions(self, inputs: Inputs) -> Tensor:
         if inputs.get("position_ids") is not None:
             return inputs["position_ids"]
@@ -249,10 +275,11 @@ class Decoder(Forward):
         return read_batch(inputs, self._takes_masks, at_gaps)
 
     @uncompiled
-    def _mixer_documents(self, inputs: Inputs) -> Boundaries | None:
+    def _mixer_documents(self, inputs: Inputs, packing: Packing | None = None) -> Boundaries | None:
         given = (self.request and self.request.head_inputs) or {}
         withheld = {x: given.get(x) for x in (*PACKING, "position_ids") if inputs.get(x) is None}
-        return mixer_documents(inputs | withheld)
+        documents = mixer_documents(inputs | withheld)
+        return documents if packing is None else packing.documents(documents)
 
     def _run_with(
         self,
@@ -275,7 +302,7 @@ class Decoder(Forward):
         kernel = requested_kernel(self.module) if is_open else None
         tokens = Tokens(
             batch, length, real, boundaries, *as_given, attend, layout, rehearses, group, kernel
-        )
+        ).packed()
         local = {name: x for name, x in inputs.items() if name not in PACKING}
         if self.trims_tokens:  # It leaves them all for the head if this is not a number.
             local["logits_to_keep"] = slice(None)
@@ -299,7 +326,8 @@ class Decoder(Forward):
             if IndexedForward.patch(self.module, self.split):
                 stack.enter_context(making_index_masks(self.module, tokens))
             if MixerForward.patch(self.module, self.split):
-                scan = partial(scan, cu_seqlens=self._mixer_documents(inputs))
+                packing = None if layout is None else layout.packing
+                scan = partial(scan, cu_seqlens=self._mixer_documents(inputs, packing))
                 local = stack.enter_context(handing_down(self.module, tokens, local, scan))
             return self.original(**local | {"use_cache": False, "return_dict": True})
 
@@ -309,7 +337,7 @@ class Decoder(Forward):
         alpha = getattr(embedding, "neftune_noise_alpha", None)
         if alpha and not self.route.border.hands_whole_to(embedding):
             # NEFTune divides its noise by the root of the length that it sees.
-            alpha = alpha * (layout.sizes[self.split.rank] / sum(layout.sizes)) ** 0.5
+            alpha = alpha * (layout.sizes[self.split.rank] / layout.length) ** 0.5
             stack.enter_context(holding(embedding, "neftune_noise_alpha", alpha))
         if (pooler := getattr(self.module, "pooler", None)) is not None:
             stack.enter_context(pooler.register_forward_pre_hook(partial(_pool_whole, layout)))
@@ -320,7 +348,7 @@ class Decoder(Forward):
         if isinstance(value, Sharded):  # It was captured beside foreign code.
             return whole(value)
         if name == "router_logits" and value.dim() == 2:  # whole, they give the auxiliary loss
-            return layout.whole(value.unflatten(0, (batch, -1)), 1).flatten(0, 1)
+            return layout.whole(value.unflatten(0, (layout.samples(batch), -1)), 1).flatten(0, 1)
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
             refuse(self.module, f"it is not known how its output {name} divides among tokens")
         return layout.whole(value, value.dim() - 2 if name == "hidden_states" else 1)

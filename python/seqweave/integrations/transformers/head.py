@@ -25,6 +25,7 @@ from seqweave.integrations.transformers.head_tiles import sum_over_tiles, tile_t
 from seqweave.integrations.transformers.layout import TokenLayout
 from seqweave.integrations.transformers.lone_head import LoneHead
 from seqweave.integrations.transformers.origin import Origins, origins_of_head
+from seqweave.integrations.transformers.padding import IGNORED, read_by_head, shifted_labels
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -38,7 +39,6 @@ from seqweave.sharded import Sharded, runs, whole
 from seqweave.sharded.tensor import Cut, fitted, local
 from seqweave.torch_private import CALL, uncompiled
 
-IGNORED = -100
 _ATTRIBUTE = "_seqweave_head"
 
 Around = Callable[[lone_head.Forward, Inputs], ModelOutput]  # calls the model's forward
@@ -173,7 +173,11 @@ class Head(Forward):
     def _exceeds_a_tile(self, inputs: Inputs, layout: TokenLayout | None = None) -> bool:
         given = tokens_or_embeddings(inputs)
         sizes = self.split.sizes(given.shape[1]) if layout is None else layout.sizes
-        return len(given) * max(sizes) > tile_tokens(self.module, given.device)
+        batch = len(given) if layout is None else layout.samples(len(given))
+        return batch * max(sizes) > tile_tokens(self.module, given.device)
+
+    def _layout(self, inputs: Inputs, targets: Tensor | None = None) -> TokenLayout:
+        return self._decoder.layout(inputs, read_by_head(self.module, inputs, targets))
 
     def _refuse_new_hooks(self) -> None:
         self._look()
@@ -207,7 +211,7 @@ class Head(Forward):
                 self._takes_tiles(inputs, takes_rows=False)
             output = self._on_sharded_tensors(inputs, scoring)
         elif scoring is not None:
-            scoring.layout = None if is_short else self._decoder.layout(inputs)
+            scoring.layout = None if is_short else self._layout(inputs, scoring.targets)
             bound = self._bound(scoring.targets, inputs)
             request = HeadRequest(keep_split=scoring.layout, bounds=(bound,))
             output = self._run(
@@ -216,13 +220,13 @@ class Head(Forward):
         elif is_fused and not is_short:
             output = self._with_fused_head(inputs | {"use_cache": False})
         elif is_short or self.whole_logits:
-            output = self._run(inputs, HeadRequest())
+            output = self._run_whole(inputs)
         elif has_labels and keeps_all:
             output = self._with_loss(inputs)
         elif not has_labels and (keeps_all or self._is_shared_by_samples(keep)):
             output = self._with_logits(inputs, length, None if keeps_all else keep)
         else:  # Every rank runs the head on the few tokens that are kept.
-            output = self._run(inputs, HeadRequest())
+            output = self._run_whole(inputs)
         return as_asked(output, inputs, self.module)
 
     def _leaves_fused_head_alone(self) -> bool:
@@ -235,7 +239,9 @@ class Head(Forward):
         """The head gets the whole batch, and the decoder's output as a sharded tensor."""
         bounds = () if scoring is None else (self._bound(scoring.targets, inputs),)
         # TRL's kernel takes addresses.
-        request = HeadRequest(as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds)
+        request = HeadRequest(
+            as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds, read=True
+        )
         is_stock = self.module.loss_function is ForCausalLMLoss
         with shadowing(self.module, **{LOSS_FUNCTION: _causal_loss} if is_stock else {}):
             output = self._run(inputs, request)
@@ -271,11 +277,14 @@ class Head(Forward):
             output = self.original(**inputs) if around is None else around(self.original, inputs)
         return output
 
+    def _run_whole(self, inputs: Inputs) -> ModelOutput:
+        return self._run(inputs, HeadRequest(read=read_by_head(self.module, inputs)))
+
     def _run_alone(self, inputs: Inputs) -> ModelOutput:
         return self._run(inputs, HeadRequest(alone=True))
 
     def _with_loss(self, inputs: Inputs) -> ModelOutput:
-        layout = self._decoder.layout(inputs)
+        layout = self._layout(inputs)
         is_fused = inputs.get(liger.SKIP_LOGITS)
         if is_fused is None:
             is_fused = self._traits.is_fused
@@ -299,7 +308,7 @@ class Head(Forward):
 
     def _with_fused_head(self, inputs: Inputs) -> ModelOutput:
         """TRL's head gives values for each token in the place of logits."""
-        layout, shifts = self._decoder.layout(inputs), inputs.get("shift_labels") is None
+        layout, shifts = self._layout(inputs), inputs.get("shift_labels") is None
         for name in trl_trainers.FUSED_CANDIDATES:
             if (ids := inputs.get(name)) is not None:
                 inputs[name] = layout.own(ids.roll(-1, 1) if shifts else ids, 1)
@@ -313,10 +322,7 @@ class Head(Forward):
         self, inputs: Inputs, layout: TokenLayout, around: Around | None = None
     ) -> ModelOutput:
         """The loss is the whole batch's, and what has a row for each token is still split."""
-        ignored = inputs.get("ignore_index", IGNORED)
-        targets = inputs.get("shift_labels")
-        if targets is None:
-            targets = F.pad(inputs["labels"][..., 1:], (0, 1), value=ignored)
+        ignored, targets = inputs.get("ignore_index", IGNORED), shifted_labels(inputs)
         bound = self._bound(targets, inputs)
         count = inputs.get("num_items_in_batch")
         if count is None:  # With no label, TRL's loss is 0 and transformers' is NaN.
@@ -341,7 +347,7 @@ class Head(Forward):
         return Bound("labels", targets.masked_fill(is_ignored, 0), classes)
 
     def _with_logits(self, inputs: Inputs, length: int, keep: int | Tensor | None) -> ModelOutput:
-        layout = of_logits = self._decoder.layout(inputs)
+        layout = of_logits = self._layout(inputs)
         places = None
         if keep is not None:
             every = torch.arange(length, device="cpu")

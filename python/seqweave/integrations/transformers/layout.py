@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from seqweave.attention.kernel_choice import named_kernel
 from seqweave.collectives import all_gather, shard
 from seqweave.integrations.common import Split
+from seqweave.integrations.transformers.packing import Boundaries, Packing
 from seqweave.plan.orders import Order, held_sizes, order_for
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline
@@ -21,8 +22,6 @@ from seqweave.sharded import SequenceGroup
 from seqweave.sharded.runs import tidy
 from seqweave.sharded.tensor import Cut
 from seqweave.torch_private import uncompiled
-
-Boundaries = tuple[tuple[int, ...], ...]  # of each sample's documents
 
 _SHORTEST_SHARD = 64  # Below a kernel's tile, more pieces cost more than balance saves.
 # A rough price, in pairs, of a token's norms, rotations, activations and copies in one layer. They
@@ -47,6 +46,7 @@ class TokenLayout:
     group: ProcessGroup
     sizes: tuple[int, ...]
     order: Order | None = None
+    packing: Packing | None = None  # of a padded batch, whose packed tokens the ranks then hold
 
     @staticmethod
     def of(order: Order, group: ProcessGroup) -> "TokenLayout":
@@ -54,6 +54,15 @@ class TokenLayout:
         return TokenLayout(
             group, sizes, None if list(order.owners) == sorted(order.owners) else order
         )
+
+    @property
+    def length(self) -> int:
+        """Of the caller's samples."""
+        return sum(self.sizes) if self.packing is None else self.packing.length
+
+    def samples(self, batch: int) -> int:
+        """In a rank's tensors, if the caller has `batch`."""
+        return batch if self.packing is None else 1
 
     @property
     def pieces(self) -> Order:
@@ -73,23 +82,27 @@ class TokenLayout:
 
     @uncompiled
     def own(self, x: Tensor, dim: int) -> Tensor:
+        x = x if self.packing is None else self.packing.packed(x, dim)
         own = shard(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
         return own.contiguous()
 
     @uncompiled
     def whole(self, x: Tensor, dim: int) -> Tensor:
-        return all_gather(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
+        x = all_gather(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
+        return x if self.packing is None else self.packing.padded(x, dim)
 
     @uncompiled
     def select(self, tokens: Tensor) -> tuple[Tensor, "TokenLayout"]:
         """Where this rank holds its part of the sorted `tokens`, and the layout of just those."""
-        order = self.pieces
+        order, packing = self.pieces, self.packing
+        if packing is not None:
+            tokens, packing = packing.select(tokens)
         owners, lengths = torch.tensor([order.owners, order.lengths], device="cpu")
         owners, rank = owners.repeat_interleave(lengths), self.group.rank()
         places, holders = (owners == rank).cumsum(0) - 1, owners[tokens]
         runs, counts = holders.unique_consecutive(return_counts=True)
         selected = TokenLayout.of(Order(counts.tolist(), runs.tolist()), self.group)
-        return places[tokens[holders == rank]], selected
+        return places[tokens[holders == rank]], replace(selected, packing=packing)
 
 
 def choose_layout(

@@ -26,4 +26,5 @@ def join_figures(output: ModelOutput, is_labelled: Tensor, layout: TokenLayout) 
         hits = all_reduce(accuracy.nan_to_num() * count, layout.group, check=False)
         output["token_accuracy"] = hits / all_reduce(count, layout.group, check=False).clamp(min=1)
     if (tokens := output.get("predicted_tokens")) is not None:
-        output["predicted_tokens"] = layout.whole(tokens.view(is_labelled.shape), 1).flatten()
+        raised = tokens.view(is_labelled.shape) + 1  # It gives -1 for tokens with no label.
+        output["predicted_tokens"] = layout.whole(raised, 1).flatten() - 1

@@ -37,7 +37,7 @@ class Mask:
         if tokens.is_rehearsal:
             return
         boundaries = tokens.chunks(sight.chunk) if sight.chunk else tokens.boundaries
-        spans = [[]] * tokens.batch if sight.spans is None else sight.spans.tolist()
+        spans = [[]] * tokens.batch if sight.spans is None else tokens.spans(sight.spans).tolist()
         blocks = [tuple(_blocks(numbers)) for numbers in spans]
         if boundaries is not None or any(blocks):
             self._samples = [

@@ -10,7 +10,6 @@ from transformers.utils import ModelOutput
 from seqweave.integrations.installed import unwrap
 from seqweave.integrations.transformers.architecture import find_decoder, has_language_head
 from seqweave.integrations.transformers.head import (
-    IGNORED,
     Scoring,
     check_targets,
     cut_by_tokens,
@@ -20,6 +19,7 @@ from seqweave.integrations.transformers.head import (
 from seqweave.integrations.transformers.head_tiles import for_each_token, tile_tokens
 from seqweave.integrations.transformers.lone_head import Forward, LoneHead, obstacle
 from seqweave.integrations.transformers.origin import origins_of_head
+from seqweave.integrations.transformers.padding import IGNORED
 from seqweave.integrations.transformers.patch import (
     Inputs,
     is_unsplit,

@@ -20,7 +20,7 @@ class TunedForward(LayerForward):
     @uncompiled
     def run_split(self, mask: Mask, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         tokens = mask.tokens
-        indices = torch.cat([torch.arange(run.start, run.stop) for run in tokens.runs])
+        indices = tokens.indices
         if tokens.is_rehearsal:  # Its tokens must come out the same in any order.
             indices.zero_()
         device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor))

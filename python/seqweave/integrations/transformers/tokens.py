@@ -1,7 +1,7 @@
 """Padding and packed documents, read from the whole batch before it is split."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers.utils.generic import is_flash_attention_requested
 
 from seqweave.attention.kernel_choice import installed_kernel
-from seqweave.integrations.transformers.layout import Boundaries, TokenLayout
+from seqweave.integrations.transformers.layout import TokenLayout
+from seqweave.integrations.transformers.packing import Boundaries, Packing
 from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
 from seqweave.integrations.transformers.private import IMPLEMENTATION
 from seqweave.sharded import SequenceGroup
@@ -36,6 +37,23 @@ class Tokens:
     is_rehearsal: bool
     group: SequenceGroup
     kernel: str | None = None  # that the model's config asks for
+    origin: "tuple[Packing, Tokens] | None" = None  # the padded batch that these were packed from
+
+    @uncompiled
+    def packed(self) -> "Tokens":
+        """As the layers see them, if the layout leaves padding out."""
+        if self.layout is None or (packing := self.layout.packing) is None:
+            return self
+        real = None if self.real is None else packing.packed(self.real, 1)
+        return replace(
+            self,
+            batch=1,
+            length=packing.total,
+            real=None if real is None or real.all() else real,
+            boundaries=packing.documents(self.boundaries),
+            layout=replace(self.layout, packing=None),
+            origin=(packing, self),
+        )
 
     @property
     def ranks(self) -> int:
@@ -46,6 +64,19 @@ class Tokens:
         """This rank's tokens."""
         return [range(self.length)] if self.layout is None else self.layout.runs
 
+    @property
+    def indices(self) -> Tensor:
+        """Of this rank's tokens, in the caller's samples."""
+        own = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in self.runs])
+        return own if self.origin is None else self.origin[0].columns[own]
+
+    def spans(self, numbers: Tensor) -> Tensor:
+        """From the caller's [B, S], where each sample has numbers of its own."""
+        if self.origin is None:
+            return numbers
+        firsts = torch.arange(len(numbers), device=numbers.device)[:, None] * (numbers.max() + 1)
+        return self.origin[0].packed(torch.where(numbers < 0, -1, numbers + firsts), 1)
+
     def cut(self, dim: int = 1) -> Cut | None:
         return None if self.layout is None else self.layout.cut(dim, self.group)
 
@@ -54,6 +85,9 @@ class Tokens:
 
     def chunks(self, size: int) -> Boundaries | None:
         """The documents, cut again where transformers starts a chunk of attention."""
+        if self.origin is not None:
+            packing, padded = self.origin
+            return packing.documents(padded.chunks(size))
         places = torch.arange(self.length, device="cpu").repeat(self.batch, 1)
         starts = torch.zeros_like(places, dtype=torch.bool)
         for row, edges in zip(starts, self.boundaries or (), strict=False):

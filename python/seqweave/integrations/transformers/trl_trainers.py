@@ -110,7 +110,7 @@ def _generates(trainer: Any) -> bool:
 
 
 def _split_alike(model: Any, split: Split) -> None:
-    parallelize(model, split.group, check=split.check, **split.options)
+    parallelize(model, split.group, **split.keywords)
 
 
 def _fused_head_comes_first(model: Any) -> bool:

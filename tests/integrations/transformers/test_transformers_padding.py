@@ -1,0 +1,206 @@
+"""A padded batch runs as its real tokens alone, and these get one process's values."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+transformers = pytest.importorskip("transformers")
+
+import seqweave as sw  # noqa: E402
+from language_models import (  # noqa: E402
+    assert_close,
+    assert_same_step,
+    linear_inputs,
+    pair,
+    tiny,
+    token_ids,
+)
+from seqweave.integrations.transformers import token_scores  # noqa: E402
+from seqweave.integrations.transformers.packing import Packing  # noqa: E402
+
+RIGHT = "1111111111111", "1110000000000", "1111111000000"
+BOTH_SIDES = "0001111111100", "1100000000000", "0000000000000", "0000001111111"
+HOLES = "0110011111100", "1011100000000"
+
+
+def batch_of(*samples):
+    """No padding has a label, or predicts one."""
+    mask = torch.tensor([[*map(int, sample)] for sample in samples])
+    ids = token_ids(*mask.shape) * mask
+    labels = ids.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), -100)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def unlabelled(inputs):
+    return {name: x for name, x in inputs.items() if name != "labels"}
+
+
+def tokens_run(model, group, inputs):
+    """By all ranks together, in the first linear layer."""
+    with linear_inputs() as seen, torch.no_grad():
+        model(**inputs)
+    rows, _ = next(iter(seen.values()))[-1]
+    return int(sw.all_reduce(torch.tensor(rows.shape[:-1].numel()), group))
+
+
+def _families(group, family, changes):
+    model, reference = pair(group, family, **changes)
+    for samples, count in (RIGHT, 23), (BOTH_SIDES, 17), (HOLES, 15), (RIGHT[1:2], 3):
+        assert_same_step(model, reference, group, batch_of(*samples))
+        assert tokens_run(model, group, batch_of(*samples)) == count
+        model.gradient_checkpointing_enable()
+
+
+_DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
+_LLAMA4 = {"attention_chunk_size": 4, "floor_scale": 3, "attn_scale": 1.0, "no_rope_layers": [1, 0]}
+FAMILIES = {
+    "windows": ("gemma2", {}),
+    "experts": ("mixtral", {}),
+    "a rotation by the length": (
+        "llama",
+        {"rope_parameters": _DYNAMIC, "max_position_embeddings": 6},
+    ),
+    "chunks": ("llama4_text", _LLAMA4 | {"intermediate_size_mlp": 8, "moe_layers": []}),
+    "learned positions": ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 24, "dropout": 0.0}),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_only_real_tokens_run(ranks, name):
+    ranks(3).run(_families, *FAMILIES[name])
+
+
+def _labelled_padding(group):
+    model, reference = pair(group)
+    inputs = batch_of(*RIGHT)
+    inputs["labels"][1, 3:6] = 2
+    assert_same_step(model, reference, group, inputs)
+    assert tokens_run(model, group, inputs) == 25
+    targets = F.pad(inputs["labels"][:, 1:], (0, 1), value=-100)
+    scores = (token_scores(x, targets, **unlabelled(inputs)) for x in (model, reference))
+    for ours, theirs in zip(*scores, strict=True):
+        assert_close(ours, theirs)
+
+
+def test_padding_that_predicts_a_label_runs(ranks):
+    ranks(2).run(_labelled_padding)
+
+
+def _outputs(group):
+    model, reference = pair(group)
+    inputs = unlabelled(batch_of(*BOTH_SIDES))
+    real, whole = inputs["attention_mask"][..., None], reference(**inputs).logits
+    for keep in 0, 5, torch.tensor([12, 0, 4, 4, 9]):
+        columns = slice(-keep, None) if isinstance(keep, int) else keep
+        assert_close(model(**inputs, logits_to_keep=keep).logits, (whole * real)[:, columns])
+    inputs = unlabelled(batch_of(*RIGHT))
+    assert_same_step(model, reference, group, inputs | {"logits_to_keep": 1}, output="logits")
+    sw.parallelize(model, group, skip_padding=False)
+    assert_same_step(copy.deepcopy(model), reference, group, inputs, output="logits")
+
+
+def test_outputs_have_the_callers_shape(ranks):
+    ranks(3).run(_outputs)
+
+
+def _classifiers(group):
+    inputs = unlabelled(batch_of(*RIGHT))
+    for auto, count in (
+        (transformers.AutoModelForSequenceClassification, 23),
+        (transformers.AutoModelForQuestionAnswering, 39),
+    ):
+        model, reference = pair(group, auto=auto)
+        output = "logits" if count == 23 else "start_logits"
+        assert_same_step(model, reference, group, inputs, output=output)
+        assert tokens_run(model, group, inputs) == count
+        other_padding = inputs | {"input_ids": inputs["input_ids"].clamp(min=2)}
+        assert_same_step(model, reference, group, other_padding, output=output)
+
+
+def test_what_a_classifier_reads_runs(ranks):
+    ranks(2).run(_classifiers)
+
+
+def _recurrent(group):
+    model, reference = pair(group, "lfm2", layer_types=["conv", "full_attention"], conv_bias=True)
+    for samples, count in (RIGHT, 23), (BOTH_SIDES, 52):
+        assert_same_step(model, reference, group, batch_of(*samples))
+        assert tokens_run(model, group, batch_of(*samples)) == count
+
+
+def test_recurrent_layers_skip_only_padding_on_the_right(ranks):
+    ranks(2).run(_recurrent)
+
+
+def _hooks(group, check):
+    model, reference, shapes = sw.parallelize(tiny(), group, check=check), tiny(), []
+    if group.rank() == 0:
+        model.model.layers[0].register_forward_hook(lambda *call: shapes.append(call[-1].shape))
+    assert_same_step(model, reference, group, batch_of(*RIGHT))
+    return shapes
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_hook_sees_the_callers_batch(ranks, check):
+    assert ranks(2).run(_hooks, check)[0] == [(3, 13, 24)]
+
+
+def _adapters(group):
+    import peft
+
+    def adapted():
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(tiny(), config).eval()
+
+    model, reference = sw.parallelize(adapted(), group), adapted()
+    inputs = batch_of(*RIGHT)
+    assert tokens_run(model, group, inputs) == 23
+    inputs["adapter_names"] = ["default", "__base__", "default"]
+    assert_close(model(**inputs).loss, reference(**inputs).loss)
+
+
+def test_an_adapter_for_each_sample(ranks):
+    pytest.importorskip("peft")
+    ranks(2).run(_adapters)
+
+
+def _compiled(group, whole):
+    model, reference = pair(group)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for part in [model] if whole else model.model.layers:
+        part.compile(backend=backend)
+    counts = []
+    for n in 3, 5, 8:
+        assert_same_step(model, reference, group, batch_of("1" * 13, "1" * n + "0" * (13 - n)))
+        counts.append(len(graphs))
+    torch.compiler.reset()
+    assert 0 < counts[0] == counts[-1]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_other_padding_compiles_nothing_new(ranks, whole):
+    ranks(2).run(_compiled, whole)
+
+
+@given(st.data())
+def test_a_packing_keeps_what_is_needed_and_selects_columns(data):
+    length = data.draw(st.integers(1, 6))
+    row = st.lists(st.booleans(), min_size=length, max_size=length)
+    needed = torch.tensor(data.draw(st.lists(row, min_size=1, max_size=4)))
+    packing, x = Packing.around(needed), torch.arange(1, needed.numel() + 1).view(needed.shape)
+    kept = (needed.cumsum(1) > 0) & (needed.flip(1).cumsum(1).flip(1) > 0)
+    rows = packing.packed(x, 1)
+    assert rows.tolist() == [x[kept].tolist()]
+    assert torch.equal(packing.padded(rows, 1), x * kept)
+    columns = torch.tensor(sorted(data.draw(st.lists(st.integers(0, length - 1))))).long()
+    tokens, selected = packing.select(columns)
+    assert torch.equal(selected.padded(rows[:, tokens], 1), (x * kept)[:, columns])
