@@ -291,8 +291,8 @@ def test_attributes_are_compared_unless_the_forward_sets_them(ranks):
 class Switched(Block):
     def __init__(self, width):
         super().__init__(width)
-        self.shift, self.gated, self.mode, self.limit, self.axes = 1, False, "tanh", None, (1,)
-        self.rank, self.path, self.calls = 0, "", 1000
+        self.shift, self.gated, self.mode, self.limit, self.axes = 1, False, "tanh", 1, (1,)
+        self.rank, self.path, self.calls, self.notes = 0, "", 1000, None
 
     @property
     def activation(self):
@@ -302,16 +302,18 @@ class Switched(Block):
         return x if self.limit is None else x.clamp(max=self.limit)
 
     def forward(self, x):
-        self.calls += 1 + self.rank
+        self.calls += 1 + self.rank + bool(self.notes)
         x = self.limited(self.activation(super().forward(x))).roll(self.shift, self.axes)
         return x * x.sigmoid() if self.gated else x
 
 
 def _switches(group):
-    changes = {"shift": 2, "gated": True, "mode": "sin", "limit": 0, "axes": (2,)}
+    changes = {"shift": 2, "gated": True, "mode": "sin", "limit": None, "axes": (2,)}
     for name, value in changes.items():
         model, reference = pair(group, Model(block=Switched))
         model.blocks[0].rank, model.blocks[0].path = group.rank(), f"copy-{group.rank()}"
+        call(model)
+        model.blocks[0].notes = group.rank() / 2
 
         def change(model, name=name, value=value):
             setattr(model.blocks[1], name, value)

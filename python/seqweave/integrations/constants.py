@@ -14,8 +14,7 @@ from seqweave.torch_private import writes_to
 Values = dict[tuple[int, str], Any]  # by the id of the object that holds it, and its name
 
 PLAIN_VALUES = frozenset({float, int, bool, str, NoneType})
-# Ranks compare the first with the other settings, and rightly differ in the rest.
-_NOT_COMPARED = "training", "rank", "device"
+_EACH_RANKS_OWN = "rank", "device"  # as words in a name
 
 
 class Constants:
@@ -88,7 +87,9 @@ def _is_constant(x: Any) -> bool:
 
 def _is_switch(name: str, x: Any) -> bool:
     items = x if type(x) in (list, tuple) else [x]
-    return {*map(type, items)} <= PLAIN_VALUES and {*name.split("_")}.isdisjoint(_NOT_COMPARED)
+    # An empty one is often state that a rank will fill by itself.
+    is_plain = x is not None and bool(items) and {*map(type, items)} <= PLAIN_VALUES
+    return is_plain and name != "training" and {*name.split("_")}.isdisjoint(_EACH_RANKS_OWN)
 
 
 @lru_cache(maxsize=1024)

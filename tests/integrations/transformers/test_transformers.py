@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 transformers = pytest.importorskip("transformers")
 
@@ -210,7 +211,7 @@ def _ways_to_call(group):
 
     ours, theirs = (one(ids, mask, output_hidden_states=True) for one in (model, reference))
     assert len(ours.hidden_states) == 3
-    real = mask[..., None]
+    real = (mask | F.pad(mask[:, 1:], (0, 1)))[..., None]  # or just before a real token
     for a, b in zip(ours.hidden_states, theirs.hidden_states, strict=True):
         assert_close(a, b * real)
     (logits,) = model(ids, mask, return_dict=False)

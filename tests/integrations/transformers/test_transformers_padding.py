@@ -12,6 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 import seqweave as sw  # noqa: E402
 from language_models import (  # noqa: E402
+    Before,
     assert_close,
     assert_same_step,
     linear_inputs,
@@ -30,7 +31,7 @@ HOLES = "0110011111100", "1011100000000"
 def batch_of(*samples):
     """No padding has a label, or predicts one."""
     mask = torch.tensor([[*map(int, sample)] for sample in samples])
-    ids = token_ids(*mask.shape) * mask
+    ids = token_ids(*mask.shape).masked_fill(mask == 0, 2)  # The embedding of 0 is all zeros.
     labels = ids.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), -100)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
@@ -93,10 +94,12 @@ def test_padding_that_predicts_a_label_runs(ranks):
 def _outputs(group):
     model, reference = pair(group)
     inputs = unlabelled(batch_of(*BOTH_SIDES))
-    real, whole = inputs["attention_mask"][..., None], reference(**inputs).logits
-    for keep in 0, 5, torch.tensor([12, 0, 4, 4, 9]):
-        columns = slice(-keep, None) if isinstance(keep, int) else keep
-        assert_close(model(**inputs, logits_to_keep=keep).logits, (whole * real)[:, columns])
+    mask, whole = inputs["attention_mask"], reference(**inputs).logits
+    read = whole * (mask | F.pad(mask[:, 1:], (0, 1)))[..., None]  # by a loss outside the model
+    for keep in 0, 5, 9:
+        assert_close(model(**inputs, logits_to_keep=keep).logits, read[:, -keep:])
+    named = torch.tensor([10, 1, 4, 4, -4])
+    assert_close(model(**inputs, logits_to_keep=named).logits, whole[:, named])
     inputs = unlabelled(batch_of(*RIGHT))
     assert_same_step(model, reference, group, inputs | {"logits_to_keep": 1}, output="logits")
     sw.parallelize(model, group, skip_padding=False)
@@ -108,7 +111,8 @@ def test_outputs_have_the_callers_shape(ranks):
 
 
 def _classifiers(group):
-    inputs = unlabelled(batch_of(*RIGHT))
+    other_padding = unlabelled(batch_of(*RIGHT))
+    inputs = other_padding | {"input_ids": token_ids(3, 13) * other_padding["attention_mask"]}
     for auto, count in (
         (transformers.AutoModelForSequenceClassification, 23),
         (transformers.AutoModelForQuestionAnswering, 39),
@@ -117,8 +121,11 @@ def _classifiers(group):
         output = "logits" if count == 23 else "start_logits"
         assert_same_step(model, reference, group, inputs, output=output)
         assert tokens_run(model, group, inputs) == count
-        other_padding = inputs | {"input_ids": inputs["input_ids"].clamp(min=2)}
         assert_same_step(model, reference, group, other_padding, output=output)
+    model, reference = pair(group, auto=transformers.AutoModelForSequenceClassification)
+    for each in model, reference:
+        each.score = Before(each.score, lambda x: x + x.mean(1, keepdim=True))
+    assert_same_step(model, reference, group, inputs, output="logits")
 
 
 def test_what_a_classifier_reads_runs(ranks):
@@ -134,6 +141,42 @@ def _recurrent(group):
 
 def test_recurrent_layers_skip_only_padding_on_the_right(ranks):
     ranks(2).run(_recurrent)
+
+
+def _indexed(group):
+    widths = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+    heads = {"v_head_dim": 6, "head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    index = {"index_topk": 3, "index_head_dim": 8, "index_n_heads": 32}
+    model, reference = pair(group, "deepseek_v32", **widths | heads | index)
+    for samples, count in (RIGHT[:2], 16), (RIGHT[::2], 26):
+        assert_same_step(model, reference, group, batch_of(*samples))
+        assert tokens_run(model, group, batch_of(*samples)) == count
+
+
+def test_an_indexer_never_scores_more_pairs(ranks):
+    ranks(2).run(_indexed)
+
+
+class Masking(sw.Kernel):
+    name, abilities = "masking", frozenset({"causal", "mask", "scale"})
+
+    def forward(self, q, k, v, options):
+        mask = options.mask
+        if options.causal:
+            mask = mask + torch.full((q.shape[1], k.shape[1]), -torch.inf).triu(1)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=options.scale)
+        return sw.KernelResult(out.transpose(1, 2))
+
+
+@torch.no_grad()
+def _own_kernel(group):
+    model, inputs = sw.parallelize(tiny(), group, kernel=Masking()), batch_of(*RIGHT)
+    assert_close(model(**inputs).loss, tiny()(**inputs).loss)
+
+
+def test_a_kernel_that_takes_no_documents(ranks):
+    ranks(2).run(_own_kernel)
 
 
 def _hooks(group, check):

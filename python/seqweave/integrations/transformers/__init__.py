@@ -31,6 +31,7 @@ from seqweave.integrations.transformers.architecture import (
     find_stacks,
     has_language_head,
 )
+from seqweave.integrations.transformers.classifier import Classifier
 from seqweave.integrations.transformers.decoder import Decoder, Outer
 from seqweave.integrations.transformers.fallback import General
 from seqweave.integrations.transformers.generation import Generate
@@ -57,8 +58,7 @@ def install(model: Any, split: Split) -> None:
         if model.base_model is not model:
             Backbone(model, decoder, restore_head)
     elif model is not decoder.module:
-        Whole(model, split)
-        decoder.classifier = type(model)
+        Classifier(model, decoder)
     if _can_run(model):  # Otherwise the first forward rehearses.
         outermost.rehearse()
 

@@ -35,7 +35,7 @@ from seqweave.integrations.transformers.layout import TokenLayout, choose_layout
 from seqweave.integrations.transformers.masks import Mask, MaskMaker, Outline, outlines_in
 from seqweave.integrations.transformers.mixers import MixerForward, handing_down
 from seqweave.integrations.transformers.packing import Boundaries, Packing
-from seqweave.integrations.transformers.padding import Read, choose_packing, read_by_classifier
+from seqweave.integrations.transformers.padding import Read, choose_packing, read_by_caller
 from seqweave.integrations.transformers.patch import (
     Forward,
     Inputs,
@@ -73,14 +73,14 @@ class HeadRequest(NamedTuple):
     head_inputs: Inputs | None = None  # Mamba's head does not pass on those that mark documents
     as_sharded: bool = False  # give the last hidden state as a sharded tensor
     on_new_hooks: Callable[[], None] | None = None  # that are added within the forward
-    read: Read = False  # by the head, if it has not chosen a layout itself
+    read: Read = None  # by the head, if it has not chosen a layout itself
 
 
 class Decoder(Forward):
     def __init__(self, module: Any, split: Split) -> None:
         super().__init__(module, split)
         self.request: HeadRequest | None = None
-        self.classifier: type | None = None  # the class of a model round it with no language head
+        self.read_by_caller: Callable[[Inputs], Read] = read_by_caller  # if that is not a `Head`
         self.masks = MaskMaker()
         # Gemma 4 would run its last layers on only the last of the tokens that it sees.
         self.trims_tokens = "logits_to_keep" in self.signature.parameters
@@ -114,10 +114,9 @@ class Decoder(Forward):
             check_length("position_ids", inputs["position_ids"], length)
         layers = () if traits is None else traits.layers
         choose = partial(choose_layout, self.split, self.module.config, layers)
-        if self.classifier is not None:
-            read = read or read_by_classifier(self.classifier, self.module.config, inputs)
-        is_free = bool(traits) and not (is_compiled or self.route.border or current.view)
-        if (packing := choose_packing(self.module, self.split, inputs, read, is_free)) is None:
+        if traits is None or is_compiled or self.route.border or current.view is not None:
+            read = None  # Foreign code sees the caller's shape, and a graph serves one packing.
+        if (packing := choose_packing(self.module, self.split, inputs, read)) is None:
             return choose(length, lambda: self._read(inputs)[1])
         layout = choose(packing.total, lambda: packing.documents(self._read(inputs)[1]))
         return replace(layout, packing=packing)
@@ -136,7 +135,7 @@ class Decoder(Forward):
             type(self.module).__name__, inputs | self.route.look(), self.module
         ):
             self.route.choose(len(tokens_or_embeddings(inputs)))
-            return self._run(inputs, request or HeadRequest())
+            return self._run(inputs, request or HeadRequest(read=self.read_by_caller(inputs)))
 
     @uncompiled
     def _run_fallback(self, inputs: Inputs, request: HeadRequest) -> Any:

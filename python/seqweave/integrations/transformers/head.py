@@ -177,7 +177,7 @@ class Head(Forward):
         return batch * max(sizes) > tile_tokens(self.module, given.device)
 
     def _layout(self, inputs: Inputs, targets: Tensor | None = None) -> TokenLayout:
-        return self._decoder.layout(inputs, read_by_head(self.module, inputs, targets))
+        return self._decoder.layout(inputs, read_by_head(self._found, inputs, targets))
 
     def _refuse_new_hooks(self) -> None:
         self._look()
@@ -239,9 +239,7 @@ class Head(Forward):
         """The head gets the whole batch, and the decoder's output as a sharded tensor."""
         bounds = () if scoring is None else (self._bound(scoring.targets, inputs),)
         # TRL's kernel takes addresses.
-        request = HeadRequest(
-            as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds, read=True
-        )
+        request = HeadRequest(as_sharded=not inputs.get(trl_trainers.FUSED), bounds=bounds)
         is_stock = self.module.loss_function is ForCausalLMLoss
         with shadowing(self.module, **{LOSS_FUNCTION: _causal_loss} if is_stock else {}):
             output = self._run(inputs, request)
@@ -278,7 +276,7 @@ class Head(Forward):
         return output
 
     def _run_whole(self, inputs: Inputs) -> ModelOutput:
-        return self._run(inputs, HeadRequest(read=read_by_head(self.module, inputs)))
+        return self._run(inputs, HeadRequest(read=read_by_head(self._found, inputs)))
 
     def _run_alone(self, inputs: Inputs) -> ModelOutput:
         return self._run(inputs, HeadRequest(alone=True))

@@ -7,18 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GenericForSequenceClassification
 
+from seqweave.attention.kernel_choice import named_kernel
 from seqweave.integrations.common import Split
 from seqweave.integrations.patching import package_of
 from seqweave.integrations.transformers.architecture import find_mixers
 from seqweave.integrations.transformers.indexed import IndexedForward
+from seqweave.integrations.transformers.origin import Origins
 from seqweave.integrations.transformers.packing import Packing
-from seqweave.integrations.transformers.patch import Inputs, tokens_or_embeddings
+from seqweave.integrations.transformers.patch import Inputs
 from seqweave.ranks.agreement import agree
 from seqweave.torch_private import hook_tables, is_compiled, is_compiled_function, uncompiled
 
 IGNORED = -100  # as a label
 
-Read = Tensor | bool  # the tokens whose outputs are read even if they are padding: some, or all
+Read = Tensor | None  # the tokens whose outputs are read even if they are padding. None is all.
 
 
 def shifted_labels(inputs: Inputs) -> Tensor:
@@ -30,75 +32,79 @@ def shifted_labels(inputs: Inputs) -> Tensor:
 
 
 @uncompiled
-def read_by_head(model: nn.Module, inputs: Inputs, targets: Tensor | None = None) -> Read:
-    """Those that have a target, or the last one if `generate` may be asking."""
-    if not _has_padding_mask(inputs) or _depends_on_samples(model):
-        return True
+def read_by_caller(inputs: Inputs) -> Read:
+    """Who may take a loss of its own, in which a token predicts the next real one."""
+    real = _real_tokens(inputs)
+    return None if real is None else F.pad(real[:, 1:], (0, 1))
+
+
+@uncompiled
+def read_by_head(head: Origins, inputs: Inputs, targets: Tensor | None = None) -> Read:
+    if (by_caller := read_by_caller(inputs)) is None or any(map(_needs_the_shape, head.parts)):
+        return None
     if targets is None and any(inputs.get(x) is not None for x in ("labels", "shift_labels")):
         targets = shifted_labels(inputs)
     keep = inputs.get("logits_to_keep", 0)
-    if targets is None:
-        return _last_token(inputs) if isinstance(keep, int) and keep == 1 else False
-    keeps_all = isinstance(keep, int) and keep == 0
-    if not keeps_all or targets.shape != inputs["attention_mask"].shape:
-        return True
-    return targets != inputs.get("ignore_index", IGNORED)
-
-
-def read_by_classifier(kind: Any, config: Any, inputs: Inputs) -> Read:
-    """By a model of that `kind` round the decoder. Only one is known to read just a few."""
-    if kind.forward is not GenericForSequenceClassification.forward:
-        return True
-    ids = inputs.get("input_ids")
-    if ids is None or config.pad_token_id is None:
-        return _last_token(inputs)
-    indices = torch.arange(ids.shape[1], device=ids.device)
-    return indices == (indices * (ids != config.pad_token_id)).amax(1, keepdim=True)
-
-
-def choose_packing(
-    decoder: nn.Module, split: Split, inputs: Inputs, read: Read, is_free: bool
-) -> Packing | None:
-    """None if all tokens run. `read` and `is_free` are this rank's, and all ranks get one answer.
-
-    is_free: whether the batch's shape is hidden from foreign code and from the compiler.
-    """
-    if not split.skip_padding or not _has_padding_mask(inputs):
+    if targets is not None:
+        fits = isinstance(keep, int) and keep == 0 and targets.shape == by_caller.shape
+        return targets != inputs.get("ignore_index", IGNORED) if fits else None
+    if not isinstance(keep, int) and not (isinstance(keep, Tensor) and keep.dim() == 1):
         return None
-    real = inputs["attention_mask"].bool().cpu()
-    if real.all():
+    kept = by_caller.new_zeros(by_caller.shape[1])
+    kept[slice(-keep, None) if isinstance(keep, int) else keep.to(kept.device)] = True
+    # `generate` asks for the last token, whatever it is.
+    return kept & by_caller if isinstance(keep, int) and keep != 1 else kept
+
+
+@uncompiled
+def read_by_classifier(model: Any, head: Origins, inputs: Inputs) -> Read:
+    """Only one forward is known to read just a few: the last that is not the padding token."""
+    is_known = type(model).forward is GenericForSequenceClassification.forward
+    if not is_known or head.foreign or head.hooked or (real := _real_tokens(inputs)) is None:
         return None
-    is_free = is_free and read is not True and not _depends_on_samples(decoder)
+    ids, padding = inputs.get("input_ids"), model.config.get_text_config().pad_token_id
+    indices = torch.arange(real.shape[1], device=real.device)
+    if ids is None or padding is None:
+        return indices == len(indices) - 1
+    return indices == (indices * (ids != padding).to(real.device)).amax(1, keepdim=True)
+
+
+def choose_packing(decoder: nn.Module, split: Split, inputs: Inputs, read: Read) -> Packing | None:
+    """None if all tokens run. `read` may be None on some ranks only, but all get one answer."""
+    real, kernel = _real_tokens(inputs), named_kernel(split.options["kernel"])
+    takes_documents = kernel is None or "documents" in kernel.abilities
+    if real is None or not split.skip_padding or not takes_documents or real.all():
+        return None
+    is_free = read is not None and not any(map(_needs_the_shape, decoder.modules()))
     # A hook that only watches may be on one rank.
-    if not all(free for (free,) in agree(split.group, "padding", {}, [int(is_free)])):
+    are_all_free = all(x for (x,) in agree(split.group, "padding", {}, [int(is_free)]))
+    if read is None or not are_all_free:
         return None
-    needed = real | (read.cpu() if isinstance(read, Tensor) else read)
+    real = real.cpu()
+    needed, has_indexer = real | read.cpu(), any(map(IndexedForward.fits, decoder.modules()))
     # Padding on the left runs through a recurrent state, and indexers count it.
-    counts_padding = bool(find_mixers(decoder)) or any(map(IndexedForward.fits, decoder.modules()))
+    counts_padding = has_indexer or bool(find_mixers(decoder))
     if counts_padding or getattr(decoder, "pooler", None) is not None:
         needed[:, 0] = True
     packing = Packing.around(needed)
     if counts_padding and not packing.packed(real, 1).all():
         return None
+    if has_indexer and packing.total**2 > real.numel() * packing.length:  # It scores all pairs.
+        return None
     return packing if split.size <= packing.total < real.numel() else None
 
 
-def _has_padding_mask(inputs: Inputs) -> bool:
+def _real_tokens(inputs: Inputs) -> Tensor | None:
     mask = inputs.get("attention_mask")
-    return isinstance(mask, Tensor) and mask.shape == tokens_or_embeddings(inputs).shape[:2]
+    given = (inputs.get(name) for name in ("input_ids", "inputs_embeds"))
+    shapes = [x.shape[:2] for x in given if isinstance(x, Tensor)]
+    return mask.bool() if isinstance(mask, Tensor) and [mask.shape] == shapes[:1] else None
 
 
-def _last_token(inputs: Inputs) -> Tensor:
-    length = tokens_or_embeddings(inputs).shape[1]
-    return torch.arange(length, device="cpu") == length - 1
-
-
-def _depends_on_samples(model: nn.Module) -> bool:
-    """PEFT's hooks choose an adapter for each. Compiled layers have a graph for each packing."""
-    for module in model.modules():
-        hooks = (getattr(x, "func", x) for x in hook_tables(module)[0].values())
-        if any(package_of(hook) == "peft" for hook in hooks):
-            return True
-        if is_compiled(module) or is_compiled_function(vars(module).get("forward")):
-            return True
-    return False
+def _needs_the_shape(part: object) -> bool:
+    """PEFT's hooks choose an adapter for each sample. A compiled graph serves one packing."""
+    if not isinstance(part, nn.Module):
+        return False
+    hooks = (getattr(x, "func", x) for x in hook_tables(part)[0].values())
+    is_graph = is_compiled(part) or is_compiled_function(vars(part).get("forward"))
+    return is_graph or any(package_of(hook) == "peft" for hook in hooks)
