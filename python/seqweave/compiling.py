@@ -36,7 +36,7 @@ def between_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments,
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
-    return call
+    return only_inlined()(call)
 
 
 def only_inlined(with_callees: bool = True) -> Callable[[Function], Function]:

@@ -476,6 +476,8 @@ def _problem(
             f"over all ranks, got a batch of {batch} with {queries.total} queries and "
             f"{keys.total} keys"
         )
+    if documents is not None and len(documents) == 2:
+        documents = None
     left, right = window or (None, None)
     low, high = None if left is None else -left, 0 if is_causal else right
     for block in blocks or ():

@@ -70,7 +70,7 @@ def demands(
         ("mask", "attn_mask", inputs.attn_mask is not None),
         ("mask_grad", "a gradient for attn_mask", needs_grad.attn_mask),
         ("window", "window", options.window is not None),
-        ("documents", "cu_seqlens", options.cu_seqlens is not None),
+        ("documents", "cu_seqlens", options.cu_seqlens is not None and len(options.cu_seqlens) > 2),
         ("row_ranges", "blocks", options.blocks is not None),
         ("dropout", "dropout_p", options.dropout_p > 0),
         ("value_width", "a value width of its own", inputs.v.shape[3] != inputs.q.shape[3]),

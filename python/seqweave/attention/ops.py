@@ -56,7 +56,7 @@ def fits_op(inputs: Inputs[Tensor, Tensor | None], options: Options) -> bool:
         and all(isinstance(x, (Tensor, absent)) or integers(x) for x in lengths)
         and (options.window is None or integers(options.window, absent))
         and integers(options.replicated)
-        and (isinstance(options.order, (Order, absent)) or options.order == ZIGZAG)
+        and (isinstance(options.order, (Order, Tensor, absent)) or options.order == ZIGZAG)
         and (
             isinstance(options.blocks, (Tensor, absent))
             or (
@@ -84,7 +84,7 @@ def through_ops(
     group: ProcessGroup | None,
     seed: Tensor | None,
 ) -> Tensor:
-    chunks, kernel = options.chunks, options.kernel
+    chunks, kernel, order = options.chunks, options.kernel, options.order
     pipeline, transform = None, options.qk_transform or NormRope()
     if isinstance(chunks, Pipeline):
         pipeline = [float(getattr(chunks, name)) for name in _PIPELINE_FIELDS]
@@ -100,7 +100,8 @@ def through_ops(
         *[None if x is None or isinstance(x, Tensor) else list(x) for x in lengths],
         blocks if isinstance(blocks, Tensor) else None,
         listed_blocks,
-        flat_order(options.order),
+        order if isinstance(order, Tensor) else None,
+        None if isinstance(order, Tensor) else flat_order(order),
         compiling.group_name(group),
         bool(options.is_causal),
         options.scale,
@@ -145,7 +146,8 @@ def _forward(
     key_sizes_list: Sequence[int] | None,
     blocks: Tensor | None,
     blocks_list: Sequence[int] | None,
-    order: Sequence[int] | None,
+    order: Tensor | None,
+    order_list: Sequence[int] | None,
     group: str | None,
     is_causal: bool,
     scale: float | None,
@@ -187,7 +189,7 @@ def _forward(
         qk_transform=NormRope(q_weight, k_weight, eps, cos, sin, interleaved)
         if transforms
         else None,
-        order=unflat_order(order),
+        order=unflat_order(order_list) if order is None else order,
         blocks=blocks
         if blocks_list is None
         else [blocks_list[at : at + 5] for at in range(0, len(blocks_list), 5)],

@@ -14,7 +14,7 @@ from seqweave.attention.kernels.base import Kernel
 from seqweave.attention.kernels.plain import Attention
 from seqweave.attention.norm_rope import NormRope
 from seqweave.plan.blocks import MaskBlock
-from seqweave.plan.orders import OrderChoice, check_order
+from seqweave.plan.orders import Order, OrderChoice, check_order
 from seqweave.plan.pattern import document_edges
 from seqweave.plan.problem import Pipeline
 from seqweave.tensors import unless_dense
@@ -60,7 +60,7 @@ class Options(NamedTuple):
     key_sizes: Integers | None = None
     check: bool = True
     qk_transform: NormRope | None = None
-    order: OrderChoice = None
+    order: OrderChoice | Tensor = None
     blocks: Blocks | None = None
     softcap: float | None = None
 
@@ -83,7 +83,8 @@ class Options(NamedTuple):
             raise ValueError(f"row_groups={chunks.row_groups} does not divide the {ranks} ranks")
         if isinstance(chunks, Pipeline) and ranks == 1:
             chunks = replace(chunks, row_groups=1)
-        check_order(self.order)
+        order = _order(self.order, ranks) if isinstance(self.order, Tensor) else self.order
+        check_order(order)
         edges = _on_host("cu_seqlens", self.cu_seqlens)
         return Options(
             bool(self.is_causal),
@@ -99,7 +100,7 @@ class Options(NamedTuple):
             None if self.key_sizes is None else _counts("key_sizes", self.key_sizes, ranks),
             self.check,
             self.qk_transform,
-            self.order if ranks > 1 else None,
+            order if ranks > 1 else None,
             None if self.blocks is None else _blocks(self.blocks),
             None if self.softcap is None else _softcap(self.softcap),
         )
@@ -122,6 +123,13 @@ def _counts(name: str, values: Any, length: int | None = None) -> tuple[int, ...
     if min(counts, default=0) < 0 or length not in (None, len(counts)):
         raise ValueError(f"{name} must be {length or 'all'} integers >= 0, got {list(counts)}")
     return counts
+
+
+def _order(rows: Tensor, ranks: int) -> Order | None:
+    if rows.dim() != 2 or len(rows) != 2:
+        raise ValueError(f"order must have a row of lengths and one of owners, got {rows}")
+    order = Order(*_on_host("order", rows))
+    return None if order.owners == tuple(range(ranks)) else order
 
 
 def _softcap(softcap: float) -> float:

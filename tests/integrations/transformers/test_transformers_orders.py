@@ -1,11 +1,13 @@
 """The token order that `parallelize` picks: when it does, that it is unseen, and what it saves."""
 
 import copy
+import random
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
 
 transformers = pytest.importorskip("transformers")
 
@@ -132,6 +134,33 @@ def _compiled(group):
 
 def test_compiled(ranks):
     ranks(2).run(_compiled)
+
+
+@cheap_tokens
+def _twenty_batches(group, whole):
+    model, reference = pair(group, "qwen3", max_position_embeddings=512)
+    counter, rng, counts = CompileCounter(), random.Random(0), []
+    for part in [model] if whole else model.model.layers:
+        part.compile(backend=counter, fullgraph=not whole)
+    for number in range(20):
+        lengths = [rng.randint(2, 120) for _ in range(rng.randint(1, 4))]
+        inputs = packed(lengths)
+        if number % 4 == 3 and not whole:
+            mask = torch.arange(125) < torch.tensor(lengths)[:, None]
+            ids = token_ids(*mask.shape)
+            inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask, -100)}
+        assert_same_step(model, reference, group, inputs)
+        counts.append(counter.frame_count)
+    torch.compiler.reset()
+    return counts
+
+
+def test_packed_and_padded_batches_share_a_layers_graph(ranks):
+    assert all(0 < counts[-1] <= 3 for counts in ranks(2).run(_twenty_batches, False))
+
+
+def test_a_compiled_model_stops_compiling(ranks):
+    assert all(0 < x[4] == x[-1] for x in ranks(2).run(_twenty_batches, True, timeout=300))
 
 
 class _WholeRows(Blockwise):

@@ -211,29 +211,6 @@ def test_an_adapter_for_each_sample(ranks):
     ranks(2).run(_adapters)
 
 
-def _compiled(group, whole):
-    model, reference = pair(group)
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    for part in [model] if whole else model.model.layers:
-        part.compile(backend=backend)
-    counts = []
-    for n in 3, 5, 8:
-        assert_same_step(model, reference, group, batch_of("1" * 13, "1" * n + "0" * (13 - n)))
-        counts.append(len(graphs))
-    torch.compiler.reset()
-    assert 0 < counts[0] == counts[-1]
-
-
-@pytest.mark.parametrize("whole", [True, False])
-def test_other_padding_compiles_nothing_new(ranks, whole):
-    ranks(2).run(_compiled, whole)
-
-
 @given(st.data())
 def test_a_packing_keeps_what_is_needed_and_selects_columns(data):
     length = data.draw(st.integers(1, 6))

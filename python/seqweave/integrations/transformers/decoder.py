@@ -103,19 +103,16 @@ class Decoder(Forward):
         self.route.look()
         self.route.choose(1, in_forward=False)
 
+    @uncompiled
     def layout(self, inputs: Inputs, read: Read) -> TokenLayout:
         """For these inputs, which may be a head's."""
-        return self._layout(inputs, read, torch.compiler.is_compiling())
-
-    @uncompiled
-    def _layout(self, inputs: Inputs, read: Read, is_compiled: bool) -> TokenLayout:
         length, traits = tokens_or_embeddings(inputs).shape[1], self.route.traits
         if traits is not None and isinstance(inputs.get("position_ids"), Tensor):
             check_length("position_ids", inputs["position_ids"], length)
         layers = () if traits is None else traits.layers
         choose = partial(choose_layout, self.split, self.module.config, layers)
-        if traits is None or is_compiled or self.route.border or current.view is not None:
-            read = None  # Foreign code sees the caller's shape, and a graph serves one packing.
+        if traits is None or self.route.border or current.view is not None:
+            read = None  # Foreign code sees the caller's shape.
         if (packing := choose_packing(self.module, self.split, inputs, read)) is None:
             return choose(length, lambda: self._read(inputs)[1])
         layout = choose(packing.total, lambda: packing.documents(self._read(inputs)[1]))
@@ -194,7 +191,6 @@ class Decoder(Forward):
             return as_asked(output, inputs, self.module)
 
         layout = layout or self.layout(inputs, request.read)
-        attend = partial(self.split.attention, sizes=layout.sizes, order=layout.order)
         check = self.split.ranks.has_lone_hooks  # One may ask for rows that no one is sending.
         split_scan = partial(
             scan, group=layout.group, sizes=layout.sizes, order=layout.order, check=check
@@ -205,7 +201,7 @@ class Decoder(Forward):
                 scope.enter_context(seeing(self._view(layout, batch, draws, request)))
             if draws:
                 (request.scope or scope).enter_context(rank_stream(self.split.rank))
-            output = run(inputs, attend, split_scan, layout)
+            output = run(inputs, self.split.attention, split_scan, layout)
         if check:
             self.split.agree_on_inputs("the end of the layers", {})
         for name, value in list(output.items()):

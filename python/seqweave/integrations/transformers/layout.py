@@ -84,7 +84,8 @@ class TokenLayout:
     def own(self, x: Tensor, dim: int) -> Tensor:
         x = x if self.packing is None else self.packing.packed(x, dim)
         own = shard(x, dim, self.group, order=self.order, sizes=self.sizes, check=False)
-        return own.contiguous()
+        # A view would keep the whole alive, and its strides would be constants of a graph.
+        return own.clone(memory_format=torch.contiguous_format)
 
     @uncompiled
     def whole(self, x: Tensor, dim: int) -> Tensor:

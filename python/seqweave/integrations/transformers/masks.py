@@ -1,6 +1,7 @@
 """What stands in the place of attention masks. None of it is S x S."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations_with_replacement, groupby
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from torch import Tensor
 from seqweave.attention.options import compute_dtype
 from seqweave.integrations.transformers.sight import Sight
 from seqweave.integrations.transformers.tokens import Tokens
+from seqweave.torch_private import may_vary
 
 Block = tuple[int, int, int, int, bool]  # as sw.MaskBlock
+Options = dict[str, Any]  # of sw.attention
 
 
 class Outline(NamedTuple):
@@ -32,22 +35,26 @@ class Mask:
 
     def __init__(self, tokens: Tokens, sight: Sight) -> None:
         self.tokens, self.sight = tokens, sight
-        self._samples: list[dict[str, Any]] = [{}]  # each one's options, or those of all
         self._key_mask = None if tokens.real is None else tokens.real[:, None, None, :]
-        if tokens.is_rehearsal:
-            return
+        layout = tokens.layout
+        placing = {} if layout is None else {"sizes": layout.sizes, "order": layout.order}
+        self._samples = [x | placing for x in ([{}] if tokens.is_rehearsal else self._patterns())]
+        self._for_graphs = [_as_data(x, tokens) for x in self._samples]
+
+    def _patterns(self) -> list[Options]:
+        """Each sample's, or one for all."""
+        tokens, sight = self.tokens, self.sight
         boundaries = tokens.chunks(sight.chunk) if sight.chunk else tokens.boundaries
         spans = [[]] * tokens.batch if sight.spans is None else tokens.spans(sight.spans).tolist()
         blocks = [tuple(_blocks(numbers)) for numbers in spans]
-        if boundaries is not None or any(blocks):
-            self._samples = [
-                {"cu_seqlens": edges} | (self._with_spans(own) if own else {})
-                for edges, own in zip(boundaries or [None] * tokens.batch, blocks, strict=True)
-            ]
-        if boundaries is None and len(set(blocks)) == 1:
-            del self._samples[1:]
+        if boundaries is None and len(set(blocks)) <= 1:
+            return [self._with_spans(blocks[0]) if any(blocks) else {}]
+        return [
+            {"cu_seqlens": edges} | (self._with_spans(own) if own else {})
+            for edges, own in zip(boundaries or [None] * tokens.batch, blocks, strict=True)
+        ]
 
-    def _with_spans(self, blocks: tuple[Block, ...]) -> dict[str, Any]:
+    def _with_spans(self, blocks: tuple[Block, ...]) -> Options:
         left, length = self.sight.left, self.tokens.length
         reach = self.sight.outreached
         if reach is not None and any(stop - start - 1 > reach for start, _, _, stop, _ in blocks):
@@ -68,16 +75,32 @@ class Mask:
         is_plain = mask is None and not options.get("dropout_p")
         if self.tokens.kernel and is_plain and compute_dtype(q).itemsize == 2:
             options["kernel"] = self.tokens.kernel
-        if len(self._samples) == 1:
-            return self.tokens.attend(q, k, v, attn_mask=mask, **options | self._samples[0])
+        patterns = self._for_graphs if torch.compiler.is_compiling() else self._samples
+        if len(patterns) == 1:
+            return self.tokens.attend(q, k, v, attn_mask=mask, **options | patterns[0])
         masks = [None] * len(q) if mask is None else mask.split(1)
-        samples = zip(q.split(1), k.split(1), v.split(1), masks, self._samples, strict=True)
+        samples = zip(q.split(1), k.split(1), v.split(1), masks, patterns, strict=True)
         return torch.cat(
             [
                 self.tokens.attend(*qkv, attn_mask=keys, **options | own)
                 for *qkv, keys, own in samples
             ]
         )
+
+
+def _as_data(options: Options, tokens: Tokens) -> Options:
+    """Integers would be constants of a graph, which then serves one batch."""
+    if (layout := tokens.layout) is None:
+        return options
+    on_host, order = partial(torch.tensor, device="cpu"), layout.pieces
+    if tokens.batch == 1 and options.get("cu_seqlens") is None:
+        options = options | {"cu_seqlens": (0, tokens.length)}
+    listed = (name for name in ("cu_seqlens", "blocks") if options.get(name) is not None)
+    return options | {
+        "sizes": on_host(layout.sizes),
+        "order": may_vary(on_host([order.lengths, order.owners]), 1),
+        **{name: may_vary(on_host(options[name]), 0) for name in listed},
+    }
 
 
 def _blocks(numbers: list[int]) -> Iterator[Block]:

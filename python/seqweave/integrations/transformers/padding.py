@@ -16,7 +16,7 @@ from seqweave.integrations.transformers.origin import Origins
 from seqweave.integrations.transformers.packing import Packing
 from seqweave.integrations.transformers.patch import Inputs
 from seqweave.ranks.agreement import agree
-from seqweave.torch_private import hook_tables, is_compiled, is_compiled_function, uncompiled
+from seqweave.torch_private import hook_tables, uncompiled
 
 IGNORED = -100  # as a label
 
@@ -40,7 +40,7 @@ def read_by_caller(inputs: Inputs) -> Read:
 
 @uncompiled
 def read_by_head(head: Origins, inputs: Inputs, targets: Tensor | None = None) -> Read:
-    if (by_caller := read_by_caller(inputs)) is None or any(map(_needs_the_shape, head.parts)):
+    if (by_caller := read_by_caller(inputs)) is None or any(map(_goes_by_sample, head.parts)):
         return None
     if targets is None and any(inputs.get(x) is not None for x in ("labels", "shift_labels")):
         targets = shifted_labels(inputs)
@@ -75,7 +75,7 @@ def choose_packing(decoder: nn.Module, split: Split, inputs: Inputs, read: Read)
     takes_documents = kernel is None or "documents" in kernel.abilities
     if real is None or not split.skip_padding or not takes_documents or real.all():
         return None
-    is_free = read is not None and not any(map(_needs_the_shape, decoder.modules()))
+    is_free = read is not None and not any(map(_goes_by_sample, decoder.modules()))
     # A hook that only watches may be on one rank.
     are_all_free = all(x for (x,) in agree(split.group, "padding", {}, [int(is_free)]))
     if read is None or not are_all_free:
@@ -101,10 +101,7 @@ def _real_tokens(inputs: Inputs) -> Tensor | None:
     return mask.bool() if isinstance(mask, Tensor) and [mask.shape] == shapes[:1] else None
 
 
-def _needs_the_shape(part: object) -> bool:
-    """PEFT's hooks choose an adapter for each sample. A compiled graph serves one packing."""
-    if not isinstance(part, nn.Module):
-        return False
-    hooks = (getattr(x, "func", x) for x in hook_tables(part)[0].values())
-    is_graph = is_compiled(part) or is_compiled_function(vars(part).get("forward"))
-    return is_graph or any(package_of(hook) == "peft" for hook in hooks)
+def _goes_by_sample(part: object) -> bool:
+    """PEFT's hooks choose an adapter for each."""
+    hooks = hook_tables(part)[0].values() if isinstance(part, nn.Module) else ()
+    return any(package_of(getattr(hook, "func", hook)) == "peft" for hook in hooks)

@@ -18,7 +18,7 @@ from seqweave.sharded import SequenceGroup
 from seqweave.sharded.tensor import Cut
 from seqweave.torch_private import uncompiled
 
-Attend = Callable[..., Tensor]  # as sw.attention, with the group and the layout bound
+Attend = Callable[..., Tensor]  # as sw.attention, with the group bound
 _KERNELS = {f"flash_attention_{n}": f"flash{n}" for n in (2, 3, 4)}
 
 
