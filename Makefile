@@ -53,7 +53,8 @@ $(NEWEST_VENV)/.installed: tests/requirements-newest.txt
 $(OLDEST_VENV)/.installed: tests/requirements-oldest.txt
 $(NEWEST_VENV)/.installed $(OLDEST_VENV)/.installed: pyproject.toml setup.py
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -r $(filter %.txt,$^) expecttest hypothesis peft pytest -e ".[diffusers]"
+	$(@D)/bin/python -m pip install -r $(filter %.txt,$^) expecttest hypothesis peft pytest \
+		-e ".[diffusers,transformers]"
 	touch $@
 
 test-newest: $(NEWEST_VENV)/.installed
@@ -65,6 +66,8 @@ test-newest: $(NEWEST_VENV)/.installed
 test-oldest: $(OLDEST_VENV)/.installed
 	$(<D)/bin/python -c "import diffusers, expecttest"
 	$(<D)/bin/python -m pytest $(BY_RELEASE) $(ARGS)
+	$(<D)/bin/python -m pytest tests/integrations -k compiled \
+		--ignore tests/integrations/test_compiled_blocks.py
 
 # Kept apart, since transformers would import them. Mamba's Triton source needs no build.
 $(VENV)/scan-kernels/.installed: Makefile $(READY)

@@ -71,6 +71,14 @@ def test_private_torch_names_stay_in_their_modules():
     assert users == {"torch_private", "sdpa", "compiling", "launcher", "ring"}
 
 
+def test_thread_locals_have_no_defaults_on_their_class():
+    """torch 2.11's compiler would read the default in the place of the thread's own value."""
+    classes = [x for x in _nodes() if isinstance(x, ast.ClassDef)]
+    local = [x for x in classes if "threading.local" in map(ast.unparse, x.bases)]
+    fields = [x for kind in local for x in kind.body if isinstance(x, ast.Assign | ast.AnnAssign)]
+    assert local and [ast.unparse(x) for x in fields if x.value] == []
+
+
 def test_torch_still_has_each_private_name():
     paths = {p for p in _private_torch_names(SOURCES) if torch.version.cuda or "._cuda_" not in p}
 

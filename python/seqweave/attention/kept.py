@@ -49,7 +49,8 @@ class _Run:
 
 
 class _Thread(threading.local):
-    runs: tuple[_Run, ...] = ()  # the innermost first
+    def __init__(self) -> None:
+        self.runs: tuple[_Run, ...] = ()  # the innermost first
 
 
 THREAD = _Thread()

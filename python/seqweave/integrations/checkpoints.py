@@ -16,7 +16,8 @@ CHECKPOINTERS = "_gradient_checkpointing_func", "checkpoint_fn"
 
 
 class _State(threading.local):
-    is_keeping = False
+    def __init__(self) -> None:
+        self.is_keeping = False
 
 
 _state = _State()

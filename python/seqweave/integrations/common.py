@@ -35,7 +35,8 @@ _ABSENT = ...  # a marker that is still itself in a deep copy
 
 
 class _Depth(threading.local):
-    depth = 0
+    def __init__(self) -> None:
+        self.depth = 0
 
     @between_graphs
     def __enter__(self) -> None:

@@ -30,7 +30,8 @@ _PRODUCTS |= dict.fromkeys(words("addmm baddbmm"), 1)
 
 
 class _State(threading.local):
-    meter: "Meter | None" = None
+    def __init__(self) -> None:
+        self.meter: Meter | None = None
 
 
 _state = _State()

@@ -97,7 +97,8 @@ def _copied(x: Any) -> Any:
 
 
 class _State(threading.local):
-    recording: Recording | None = None
+    def __init__(self) -> None:
+        self.recording: Recording | None = None
 
 
 _state = _State()

@@ -428,7 +428,7 @@ def _fused(self, **inputs):
     loss = self.loss_function(logits, labels, VOCABULARY, shift_labels=targets, **inputs)
     if not fuses:
         return FusedOutput(loss=loss, logits=logits)
-    tokens = logits.argmax(-1)
+    tokens = logits.argmax(-1).masked_fill(targets == -100, -1)
     accuracy = (tokens == targets).sum() / (targets != -100).sum()
     return FusedOutput(loss=loss, token_accuracy=accuracy, predicted_tokens=tokens.flatten())
 
@@ -448,7 +448,7 @@ def _liger(group):
     batch["labels"][1, 1:5] = reference(input_ids=batch["input_ids"]).logits.argmax(-1)[1, :4]
     for model in sw.parallelize(fuse(tiny()), group), fuse(sw.parallelize(tiny(), group)):
         with tiles_of(4):  # It has tiles of its own.
-            assert rows_of(model, partial(model, **batch)) == 6
+            assert rows_of(model, partial(model, **batch)) == 7  # of 14 real tokens
         assert_same_step(model, reference.train(), group, batch)
         asked = batch | {"skip_logits": True, "return_token_accuracy": True}
         ours, theirs = (x.eval()(**asked) for x in (model, reference))
@@ -464,7 +464,7 @@ def _liger(group):
     model = sw.parallelize(_adapted(target_modules=["q_proj"]), group)
     fuse(model.get_base_model())
     model(**batch)
-    assert rows_of(model, partial(model, **batch)) == 6
+    assert rows_of(model, partial(model, **batch)) == 7
 
 
 def test_a_fused_loss_before_or_after_runs_on_own_tokens(ranks):

@@ -19,6 +19,8 @@ from seqweave.sharded.meter import note_attention
 from seqweave.sharded.recipes import step
 from seqweave.sharded.tensor import fitted, operand, placed
 
+_FIELDS = tuple(NormRope.__dataclass_fields__)
+
 
 class FusedAttention(Patch):
     """Runs a plan's `fused` forward wherever the tokens are cut."""
@@ -40,7 +42,7 @@ class FusedAttention(Patch):
 
 def _attend(x: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     transform = options.pop("qk_transform", None)
-    fields = None if transform is None else tuple(vars(transform).values())
+    fields = None if transform is None else tuple(getattr(transform, x) for x in _FIELDS)
     return _attend_in_graph(x, q, k, v, fields, **options)
 
 

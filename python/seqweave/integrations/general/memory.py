@@ -35,7 +35,8 @@ _LIBRARIES = "diffusers", "peft", "torch", "transformers"
 
 
 class _Checkpointed(threading.local):
-    block: object = None
+    def __init__(self) -> None:
+        self.block: object = None
 
 
 _checkpointed = _Checkpointed()

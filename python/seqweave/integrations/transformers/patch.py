@@ -19,8 +19,10 @@ Inputs = dict[str, Any]
 
 
 class _Mode(threading.local):
-    is_unsplit = False
     scope: ExitStack  # of the innermost `unsplit`
+
+    def __init__(self) -> None:
+        self.is_unsplit = False
 
 
 _mode = _Mode()

@@ -42,7 +42,8 @@ _ROUTERS = "router_logits"  # which transformers' hooks collect from inside a la
 
 
 class _Running(threading.local):
-    is_tile = False
+    def __init__(self) -> None:
+        self.is_tile = False
 
 
 running = _Running()

@@ -21,7 +21,8 @@ class View:
 
 
 class _Current(threading.local):
-    view: View | None = None  # None outside a decoder, and in one that has no foreign code
+    def __init__(self) -> None:
+        self.view: View | None = None  # outside a decoder, and in one that has no foreign code
 
 
 current = _Current()
