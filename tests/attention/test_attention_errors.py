@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -232,3 +233,19 @@ def test_memory_is_flat_over_changing_lengths(ranks):
     ):
         assert late_bytes <= early_bytes
         assert late_objects < early_objects + 1000
+
+
+def _orders_as_tensors(group):
+    q = torch.randn(1, 4, 2, 8, generator=torch.Generator().manual_seed(group.rank()))
+    attend = partial(sw.attention, q, q, q, group, is_causal=True)
+    for rows in [[4, 4], [0, 1]], [[1, 4, 3], [0, 1, 0]]:
+        mixed = torch.tensor(rows) if group.rank() else sw.Order(*rows)
+        assert torch.equal(attend(order=mixed), attend(order=sw.Order(*rows)))
+    with pytest.raises(ValueError, match="the order is for 503 tokens"):
+        attend(order=torch.tensor([[3, 500], [0, 1]]))
+    with pytest.raises(ValueError, match="disagree"):
+        attend(order=torch.tensor([[4 + group.rank(), 4 - group.rank()], [0, 1]]))
+
+
+def test_an_order_in_a_tensor_is_checked_as_any_other(ranks):
+    ranks(2).run(_orders_as_tensors)

@@ -81,8 +81,8 @@ def attention(
         block_mask, score_mod: as in FlexAttention, over all S tokens and H heads.
         replicated: how many leading and trailing tokens of q, k and v every rank holds.
         order: which tokens each rank holds: "zigzag", an Order, or None for one run of them each,
-            in rank order. A CPU tensor of an Order's lengths and owners, as two rows, lets one
-            compiled graph serve every order.
+            in rank order. Here it may also be a CPU tensor of an Order's lengths and owners, as two
+            rows, so that one compiled graph serves every order.
         sinks: [H] logits that join each softmax's denominator.
         qk_transform: a norm and rotation of q and k, applied as they are packed.
         kernel: the local attention: "sdpa", "flex", "flash2", "flash3", "flash4", "sage", a Kernel,

@@ -42,7 +42,7 @@ from seqweave.plan import cost, search
 from seqweave.plan.bands import Native
 from seqweave.plan.blocks import MaskBlock
 from seqweave.plan.machine import Machine
-from seqweave.plan.orders import OrderChoice, check_sizes
+from seqweave.plan.orders import Order, OrderChoice, check_sizes
 from seqweave.plan.packs import FEW
 from seqweave.plan.pattern import Pattern
 from seqweave.plan.problem import Pipeline, Problem
@@ -451,10 +451,12 @@ def _problem(
 ) -> Problem:
     """Raises only on facts that all ranks share, so that all raise alike."""
     lead, trail = replicated
-    queries, keys = Sharding(sizes, lead, trail, order), Sharding(key_sizes, lead, trail, order)
     if order is not None:
         check_sizes(order, sizes)
         check_sizes(order, key_sizes)
+    if isinstance(order, Order) and order.owners == tuple(range(len(sizes))):
+        order = None
+    queries, keys = Sharding(sizes, lead, trail, order), Sharding(key_sizes, lead, trail, order)
     batch, _, heads, width = q_shape
     if mask_shape is not None:
         whole = batch, heads, queries.total, keys.total

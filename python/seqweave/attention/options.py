@@ -83,7 +83,7 @@ class Options(NamedTuple):
             raise ValueError(f"row_groups={chunks.row_groups} does not divide the {ranks} ranks")
         if isinstance(chunks, Pipeline) and ranks == 1:
             chunks = replace(chunks, row_groups=1)
-        order = _order(self.order, ranks) if isinstance(self.order, Tensor) else self.order
+        order = _order(self.order) if isinstance(self.order, Tensor) else self.order
         check_order(order)
         edges = _on_host("cu_seqlens", self.cu_seqlens)
         return Options(
@@ -125,11 +125,10 @@ def _counts(name: str, values: Any, length: int | None = None) -> tuple[int, ...
     return counts
 
 
-def _order(rows: Tensor, ranks: int) -> Order | None:
+def _order(rows: Tensor) -> Order:
     if rows.dim() != 2 or len(rows) != 2:
         raise ValueError(f"order must have a row of lengths and one of owners, got {rows}")
-    order = Order(*_on_host("order", rows))
-    return None if order.owners == tuple(range(ranks)) else order
+    return Order(*_on_host("order", rows))
 
 
 def _softcap(softcap: float) -> float:

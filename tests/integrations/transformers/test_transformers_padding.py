@@ -20,8 +20,9 @@ from language_models import (  # noqa: E402
     tiny,
     token_ids,
 )
-from seqweave.integrations.transformers import token_scores  # noqa: E402
+from seqweave.integrations.transformers import share_samples, token_scores  # noqa: E402
 from seqweave.integrations.transformers.packing import Packing  # noqa: E402
+from test_transformers_trainer import as_torchrun  # noqa: E402
 
 RIGHT = "1111111111111", "1110000000000", "1111111000000"
 BOTH_SIDES = "0001111111100", "1100000000000", "0000000000000", "0000001111111"
@@ -89,6 +90,20 @@ def _labelled_padding(group):
 
 def test_padding_that_predicts_a_label_runs(ranks):
     ranks(2).run(_labelled_padding)
+
+
+def _smoothed(group, folder):
+    model, reference, inputs = *pair(group), batch_of(*RIGHT)
+    inputs["labels"] = inputs["input_ids"]
+    with as_torchrun(group):
+        settings = {"use_cpu": True, "ddp_backend": "gloo", "label_smoothing_factor": 0.1}
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **settings))
+        ours = share_samples(trainer).compute_loss(model, dict(inputs))
+        assert_close(ours, trainer.label_smoother(reference(**inputs), inputs["labels"], True))
+
+
+def test_labels_that_trainer_keeps_from_the_model(ranks, tmp_path):
+    ranks(2).run(_smoothed, str(tmp_path))
 
 
 def _outputs(group):

@@ -36,10 +36,15 @@ class Mask:
     def __init__(self, tokens: Tokens, sight: Sight) -> None:
         self.tokens, self.sight = tokens, sight
         self._key_mask = None if tokens.real is None else tokens.real[:, None, None, :]
-        layout = tokens.layout
-        placing = {} if layout is None else {"sizes": layout.sizes, "order": layout.order}
-        self._samples = [x | placing for x in ([{}] if tokens.is_rehearsal else self._patterns())]
-        self._for_graphs = [_as_data(x, tokens) for x in self._samples]
+        self._samples = [{}] if tokens.is_rehearsal else self._patterns()
+        self._for_graphs = self._samples
+        if (layout := tokens.layout) is not None:
+            # One document and the plain order are spelled out, so that they need no other graph.
+            common: Options = {"sizes": layout.sizes, "order": layout.pieces}
+            if tokens.batch == 1:
+                common["cu_seqlens"] = 0, tokens.length
+            self._samples = [common | x for x in self._samples]
+            self._for_graphs = list(map(_as_data, self._samples))
 
     def _patterns(self) -> list[Options]:
         """Each sample's, or one for all."""
@@ -50,7 +55,7 @@ class Mask:
         if boundaries is None and len(set(blocks)) <= 1:
             return [self._with_spans(blocks[0]) if any(blocks) else {}]
         return [
-            {"cu_seqlens": edges} | (self._with_spans(own) if own else {})
+            ({"cu_seqlens": edges} if edges else {}) | (self._with_spans(own) if own else {})
             for edges, own in zip(boundaries or [None] * tokens.batch, blocks, strict=True)
         ]
 
@@ -88,16 +93,13 @@ class Mask:
         )
 
 
-def _as_data(options: Options, tokens: Tokens) -> Options:
+def _as_data(options: Options) -> Options:
     """Integers would be constants of a graph, which then serves one batch."""
-    if (layout := tokens.layout) is None:
-        return options
-    on_host, order = partial(torch.tensor, device="cpu"), layout.pieces
-    if tokens.batch == 1 and options.get("cu_seqlens") is None:
-        options = options | {"cu_seqlens": (0, tokens.length)}
-    listed = (name for name in ("cu_seqlens", "blocks") if options.get(name) is not None)
-    return options | {
-        "sizes": on_host(layout.sizes),
+    on_host, order = partial(torch.tensor, device="cpu"), options["order"]
+    listed = (name for name in ("cu_seqlens", "blocks") if name in options)
+    return {
+        **options,
+        "sizes": on_host(options["sizes"]),
         "order": may_vary(on_host([order.lengths, order.owners]), 1),
         **{name: may_vary(on_host(options[name]), 0) for name in listed},
     }

@@ -31,6 +31,13 @@ def shifted_labels(inputs: Inputs) -> Tensor:
     return targets
 
 
+def has_labelled_padding(inputs: Inputs) -> bool:
+    real, labels = _real_tokens(inputs), inputs.get("labels")
+    if real is None or not isinstance(labels, Tensor) or labels.shape != real.shape:
+        return False
+    return bool((labels[~real] != IGNORED).any())
+
+
 @uncompiled
 def read_by_caller(inputs: Inputs) -> Read:
     """Who may take a loss of its own, in which a token predicts the next real one."""

@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 from seqweave.integrations.installed import split_of, unwrap
+from seqweave.integrations.patching import holding
 from seqweave.integrations.transformers import trl_trainers
 from seqweave.integrations.transformers.evaluation import evaluation_loop
 from seqweave.integrations.transformers.groups import Groups
 from seqweave.integrations.transformers.head import restore_head
+from seqweave.integrations.transformers.padding import has_labelled_padding
 from seqweave.integrations.transformers.patch import shadowing
 from seqweave.integrations.transformers.private import (
     COUNT_LABELS,
@@ -59,6 +61,7 @@ class _SharedSamples:
             "get_eval_dataloader": partial(self._load, self._prepare),
             "get_test_dataloader": partial(self._load, self._prepare),
             "evaluation_loop": partial(evaluation_loop, trainer, self._groups),
+            "compute_loss": self._run_labelled_padding,
             COUNT_LABELS: self._count_labels,
             COUNT_TOKENS: self._count_tokens_once,
         }
@@ -67,6 +70,17 @@ class _SharedSamples:
         # Trainer divides its label count, loss scale and batch size by this many ranks, which
         # it takes to hold the same batch.
         trainer.get_tp_size = split.group.size
+
+    def _run_labelled_padding(
+        self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Trainer keeps the labels from the model if it takes the loss itself."""
+        takes_loss = self._trainer.label_smoother or self._trainer.compute_loss_func
+        split = split_of(self._trainer.model)
+        if split is None or not (takes_loss and has_labelled_padding(inputs)):
+            return stock(model, inputs, *args, **kwargs)
+        with holding(split, "skip_padding", False):
+            return stock(model, inputs, *args, **kwargs)
 
     def _count_labels(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         count = stock(*args, **kwargs)
