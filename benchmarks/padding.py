@@ -74,7 +74,9 @@ def measure(
     losses = torch.stack([step().float() for step in steps.values()])
     if not losses.allclose(losses[0], rtol=1e-4 if stock.dtype == torch.float32 else 2e-2):
         raise RuntimeError(f"the losses differ: {dict(zip(steps, losses.tolist(), strict=True))}")
-    times = timing.interleave(steps, group, device, repeats, min_seconds=5)
+    close = {name: step for name, step in steps.items() if name != EVERY_TOKEN}
+    times = timing.interleave(close, group, device, repeats, min_seconds=10)
+    times |= timing.interleave({EVERY_TOKEN: steps[EVERY_TOKEN]}, group, device, 1)
     return {
         name: (times[name].median, timing.largest(memory.peak_bytes(step, device), group, device))
         for name, step in steps.items()
@@ -84,7 +86,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.padding", description=__doc__)
     parser.add_argument("--ranks", type=positive, default=2, metavar="N")
-    parser.add_argument("--repeats", type=positive, default=5, metavar="N")
+    parser.add_argument("--repeats", type=positive, default=9, metavar="N")
     args = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     ranks, on_gpus = ranks_at_hand(args.ranks)
